@@ -1,0 +1,211 @@
+"""The guards: a replay equals eager torch, or is not used."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from trainer.accelerate.capture import Accelerator, Captured
+from trainer.accelerate.rules import RULES
+
+X = np.arange(1.0, 5.0, dtype="f")
+
+
+def capture(fn):
+    return Captured(fn, "f", Accelerator())
+
+
+def test_python_does_not_run_between_checks():
+    runs = []
+    fn = capture(lambda x: runs.append(1) or x * 2)
+    for _ in range(100):
+        fn(X)
+    assert len(runs) == 7  # calls 1, 2, 4, ..., 64
+
+
+def test_floats_are_inputs_and_bools_and_shapes_select_graphs():
+    fn = capture(lambda x, scale, negate: (-x if negate else x) * scale)
+    for call in range(12):
+        x, negate = X[: 2 + call % 3], call % 2 == 0
+        np.testing.assert_allclose(fn(x, call / 2, negate), (-x if negate else x) * call / 2)
+    assert fn.fallback is None
+
+
+def test_recording_and_checks_leave_no_trace():
+    def run(accelerator):
+        torch.manual_seed(1)
+        state = torch.zeros(3)
+        fn = Captured(lambda: state.add_(torch.rand(3)).sum(), "f", accelerator)
+        return [fn() for _ in range(20)], state, torch.rand(1)
+
+    replayed, eager = run(Accelerator()), run(Accelerator(enabled=False))
+    np.testing.assert_allclose(replayed[0], eager[0], rtol=1e-6)
+    assert torch.equal(replayed[1], eager[1]) and torch.equal(replayed[2], eager[2])
+
+
+def test_state_is_read_whole_before_it_is_overwritten():
+    state = torch.randn(64, 64) / 8
+    expected = state.clone()
+    fn = capture(lambda: state.copy_((state @ state.t()).tanh()).sum())
+    for _ in range(3):
+        fn()
+        expected = (expected @ expected.t()).tanh()
+    torch.testing.assert_close(state, expected)
+    assert fn.fallback is None
+
+
+def test_results_belong_to_the_caller():
+    fn = capture(lambda x: x + 1)
+    first = fn(X)
+    fn(X * 0)
+    np.testing.assert_array_equal(first, X + 1)
+
+
+@pytest.mark.parametrize(
+    ("read", "named"),
+    [
+        (lambda x: x.sum().item(), ".item()"),
+        (lambda x: sum(x.tolist()), ".tolist()"),
+        (lambda x: float(x.numpy().sum()), ".numpy()"),
+        (lambda x: float(np.asarray(x).sum()), "in Python"),
+        (lambda x: 10.0 if x.sum() > 0 else 0.0, "`if`"),
+    ],
+)
+def test_reading_values_falls_back_and_has_its_effect_once(read, named, caplog):
+    total = torch.zeros(())
+    fn = capture(lambda x: total.add_(read(x)))
+    assert [fn(X), fn(X * 0), fn(X)] == [10, 10, 20]
+    assert named in fn.fallback
+    assert caplog.text.count("runs in eager torch") == 1
+
+
+def test_an_unknown_operator_falls_back_by_name():
+    fn = capture(lambda x: x.lgamma())
+    np.testing.assert_allclose(fn(X), np.log([1, 1, 2, 6]), atol=1e-6)
+    assert "aten.lgamma" in fn.fallback
+
+
+@pytest.mark.parametrize("changes_at", [1, 2, 5])
+def test_a_frozen_number_is_caught_at_the_next_check_however_little_it_moved(changes_at):
+    settings = {"scale": 1.0}
+    fn = capture(lambda x: x * settings["scale"])
+    for call in range(8):
+        settings["scale"] = 1.0 if call < changes_at else 1.000001
+        fn(X)
+    assert "Python value" in fn.fallback
+
+
+def test_numpy_randomness_is_not_frozen():
+    rng = np.random.default_rng(0)
+    fn = capture(lambda x: x + torch.from_numpy(rng.random(4, "f")))
+    assert len({fn(X)[0] for _ in range(6)}) == 6
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor, self.unread = 1.0, 0
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return x * self.factor * self.weight
+
+
+def test_a_changed_module_attribute_takes_effect_at_once():
+    module = Scale()
+    fn = capture(module)
+    for call in range(100):
+        module.factor, module.unread = float(call // 37), call
+        np.testing.assert_array_equal(fn(X), X * module.factor)
+    assert fn.fallback is None
+
+
+def test_an_attribute_that_keeps_changing_is_named():
+    module = Scale()
+    fn = capture(module)
+    for call in range(40):
+        module.factor = float(call)
+        np.testing.assert_array_equal(fn(X), X * call)
+    assert "'factor' keeps changing" in fn.fallback
+
+
+def test_a_parameter_that_moves_is_followed():
+    module = Scale()
+    fn = capture(module)
+    fn(X), fn(X)
+    module.weight.data = torch.tensor(3.0)
+    np.testing.assert_array_equal(fn(X), X * 3)
+
+
+def test_python_state_changed_by_the_function_falls_back():
+    module = Scale()
+
+    def counted(x):
+        module.factor += 1
+        return module(x)
+
+    fn = capture(counted)
+    assert [fn(X)[0] for _ in range(3)] == [2, 3, 4]
+    assert "Scale.factor" in fn.fallback
+
+
+def test_torch_optim_runs_eagerly_and_right():
+    def run(accelerator):
+        module = Scale()
+        optimizer = torch.optim.Adam(module.parameters(), 0.1)
+
+        def update(x):
+            optimizer.zero_grad()
+            module(x).square().sum().backward()
+            optimizer.step()
+
+        fn = Captured(update, "f", accelerator)
+        for _ in range(5):
+            fn(X)
+        return module.weight.item()
+
+    assert run(Accelerator()) == run(Accelerator(enabled=False))
+
+
+def test_a_wrong_gradient_is_never_applied(monkeypatch):
+    monkeypatch.setitem(RULES, "tanh_backward", lambda s, g, y: g * (1 - y * y) * 1.01)
+    weight, moment = torch.full((4,), 0.1, requires_grad=True), torch.zeros(4)
+    fn = capture(
+        lambda x: moment.copy_(torch.autograd.grad((x * weight).tanh().sum(), weight)[0])[0]
+    )
+    fn(X)
+    np.testing.assert_allclose(moment, X * (1 - np.tanh(X / 10) ** 2), rtol=1e-5)
+    assert "differs from eager" in fn.fallback
+
+
+def test_rounding_across_a_kink_is_no_false_alarm(monkeypatch):
+    monkeypatch.setitem(RULES, "sin", lambda s, x: x.apply("Sin") + 1e-9)  # "rounds" 0 upwards
+    fn = capture(lambda x: ((x - 1).sin() > 0).float())
+    assert fn(X)[0] == 1
+    assert fn.fallback is None
+
+
+def test_a_missing_runtime_falls_back(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    fn = capture(lambda x: x + 1)
+    np.testing.assert_array_equal(fn(X), X + 1)
+    assert "pip install" in fn.fallback
+
+
+def test_telemetry_is_off_before_the_runtime_loads_and_dynamo_stays_out():
+    script = """
+import os, sys, torch
+del os.environ["ORT_DISABLE_TELEMETRY"]
+seen = []
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "onnxruntime"
+                 and seen.append(os.environ.get("ORT_DISABLE_TELEMETRY")))
+from trainer.accelerate.capture import Accelerator, Captured
+Captured(lambda x: x + 1, "f", Accelerator())(torch.ones(2))
+print(seen[:1], "torch._dynamo" in sys.modules)
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "['1'] False"
+    )

@@ -1,0 +1,206 @@
+"""Arithmetic, comparisons, activations and losses, with their backward operators."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainer.accelerate.graph import BOOL, UnsupportedError, Value
+from trainer.accelerate.rules.table import MEAN, NO_REDUCTION, RULES, Site, rule
+
+
+def _operator(op: str) -> Callable[..., Value]:
+    return lambda s, x, *others: s.typed(x).apply(op, *others)
+
+
+def _comparison(op: str) -> Callable[..., Value]:
+    def compare(s: Site, x: Value, y: Any) -> Value:
+        other = y.dtype if isinstance(y, Value) else np.dtype(type(y))
+        if x.dtype.kind == "f":
+            wider = isinstance(y, Value) and other.kind == "f" and (y.shape or not x.shape)
+            dtype = max(x.dtype, other) if wider else x.dtype
+        elif other.kind == "f":
+            dtype = other if isinstance(y, Value) else np.dtype(np.float32)
+        else:
+            dtype = np.dtype(np.int64)
+        return x.cast(dtype).apply(op, y, dtype=BOOL)
+
+    return compare
+
+
+def _logical(op: str) -> Callable[..., Value]:
+    return lambda s, x, *others: x.cast(BOOL).apply(op, *others)
+
+
+def _bitwise(op: str) -> Callable[..., Value]:
+    return lambda s, x, *ys: s.typed(x).apply(op if s.dtype == BOOL else f"Bitwise{op}", *ys)
+
+
+for _op in "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Sigmoid Sign Sin Sqrt Tanh".split():
+    RULES[_op.lower()] = _operator(_op)
+for _op in ("And", "Or", "Xor", "Not"):
+    RULES[f"logical_{_op.lower()}"] = _logical(_op)
+    RULES[f"bitwise_{_op.lower()}"] = _bitwise(_op)
+
+
+def _gate(gradient: Value, passes: Value) -> Value:
+    """A product, which the runtime computes several times faster than a Where."""
+    return gradient * passes.cast(gradient.dtype)
+
+
+def _log1p(x: Value) -> Value:
+    """Accurate near 0, where log(1 + x) rounds x away."""
+    return (x.cast(np.float64) + 1).apply("Log").cast(x.dtype)
+
+
+def _softplus(x: Value) -> Value:
+    return x.apply("Softplus")
+
+
+def _normal_cdf(x: Value) -> Value:
+    return 0.5 * (x * math.sqrt(0.5)).apply("Erf") + 0.5
+
+
+RULES.update(
+    clone=lambda s, x: x,
+    _to_copy=lambda s, x: x,
+    copy=lambda s, x, source, non_blocking=False: s.typed(source).expand(s.shape),
+    sgn=_operator("Sign"),
+    atanh=_operator("Atanh"),
+    minimum=_operator("Min"),
+    maximum=_operator("Max"),
+    clamp_min=_operator("Max"),
+    clamp_max=_operator("Min"),
+    eq=_comparison("Equal"),
+    lt=_comparison("Less"),
+    gt=_comparison("Greater"),
+    le=_comparison("LessOrEqual"),
+    ge=_comparison("GreaterOrEqual"),
+    ne=lambda s, x, y: ~RULES["eq"](s, x, y),
+    isnan=lambda s, x: ~x.equals(x),
+    sub=lambda s, x, y, alpha=1: s.typed(x) - s.typed(y) * alpha,
+    rsub=lambda s, x, y, alpha=1: s.typed(y) - s.typed(x) * alpha,
+    mul=lambda s, x, y: s.typed(x).apply("And", y) if s.dtype == BOOL else s.typed(x) * y,
+    div=lambda s, x, y: s.typed(x) / y,
+    addcmul=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value * b,
+    addcdiv=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value / b,
+    lerp=lambda s, x, end, weight: x + (end - x) * weight,
+    rsqrt=lambda s, x: s.typed(x).apply("Sqrt").apply("Reciprocal"),
+    log1p=lambda s, x: _log1p(s.typed(x)),
+    expm1=lambda s, x: x.cast(np.float64).apply("Exp") - 1,
+    where=lambda s, condition, x, y: condition.where(s.typed(x), s.typed(y)),
+    masked_fill=lambda s, x, mask, value: mask.where(s.typed(value), x),
+    tanh_backward=lambda s, g, y: g * (1 - y * y),
+    sigmoid_backward=lambda s, g, y: g * (y * (1 - y)),
+    threshold_backward=lambda s, g, x, threshold: _gate(g, x > threshold),
+    hardtanh=lambda s, x, low=-1, high=1: _clamp(s, x, low, high),
+    hardtanh_backward=lambda s, g, x, low, high: _gate(g, (x > low).apply("And", x < high)),
+    leaky_relu=lambda s, x, slope=0.01: x.apply("LeakyRelu", alpha=float(slope)),
+    leaky_relu_backward=lambda s, g, x, slope, is_result: (x > 0).where(g, g * slope),
+    softplus=lambda s, x, beta=1, threshold=20: _softplus(x * beta) * (1 / beta),
+    softplus_backward=lambda s, g, x, beta, threshold: g * (x * beta).apply("Sigmoid"),
+    log_sigmoid_forward=lambda s, x: (-_softplus(-x), None),
+    log_sigmoid_backward=lambda s, g, x, buffer: g * (-x).apply("Sigmoid"),
+    silu=lambda s, x: x * x.apply("Sigmoid"),
+    mish=lambda s, x: x * _softplus(x).apply("Tanh"),
+)
+
+
+@rule("add")
+def _add(s: Site, x: Value, y: Any, alpha: float = 1) -> Value:
+    return x.apply("Or", y) if s.dtype == BOOL else s.typed(x) + s.typed(y) * alpha
+
+
+@rule("pow")
+def _pow(s: Site, x: Any, exponent: Any) -> Value:
+    x = s.typed(x)
+    if not isinstance(exponent, Value) and exponent in (1, 2):
+        return x if exponent == 1 else x * x
+    return x.apply("Pow", exponent)
+
+
+@rule("clamp")
+def _clamp(s: Site, x: Value, low: Any = None, high: Any = None) -> Value:
+    x = s.typed(x)
+    if isinstance(low, int | float) and isinstance(high, int | float):
+        return x.apply("Clip", low, high)
+    x = x if low is None else x.apply("Max", low)
+    return x if high is None else x.apply("Min", high)
+
+
+@rule("elu")
+def _elu(s: Site, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    if input_scale != 1:
+        raise UnsupportedError("aten.elu with an input scale")
+    return x.apply("Elu", alpha=float(alpha)) * scale
+
+
+@rule("elu_backward")
+def _elu_backward(
+    s: Site, g: Value, alpha: float, scale: float, input_scale: float, is_result: bool, x: Value
+) -> Value:
+    below = x + alpha * scale if is_result else (x * input_scale).apply("Exp") * (alpha * scale)
+    return g * (x > 0).where(scale, below * input_scale)
+
+
+@rule("silu_backward")
+def _silu_backward(s: Site, g: Value, x: Value) -> Value:
+    sigmoid = x.apply("Sigmoid")
+    return g * sigmoid * (1 + x * (1 - sigmoid))
+
+
+@rule("mish_backward")
+def _mish_backward(s: Site, g: Value, x: Value) -> Value:
+    tanh = _softplus(x).apply("Tanh")
+    return g * (tanh + x * x.apply("Sigmoid") * (1 - tanh * tanh))
+
+
+@rule("gelu")
+def _gelu(s: Site, x: Value) -> Value:
+    return x * _normal_cdf(x)
+
+
+@rule("gelu_backward")
+def _gelu_backward(s: Site, g: Value, x: Value) -> Value:
+    return g * (_normal_cdf(x) + x * (x * x * -0.5).apply("Exp") * (2 * math.pi) ** -0.5)
+
+
+def _reduced(loss: Value, reduction: int) -> Value:
+    if reduction == NO_REDUCTION:
+        return loss
+    return loss.reduce("ReduceMean" if reduction == MEAN else "ReduceSum", range(len(loss.shape)))
+
+
+def _spread(g: Value, slope: Value, reduction: int, factor: float = 1) -> Value:
+    return slope * (g * (factor / slope.size if reduction == MEAN else factor))
+
+
+def _huber(error: Value, delta: float) -> Value:
+    clipped = error.apply("Clip", -delta, delta)
+    return clipped * (error - 0.5 * clipped)
+
+
+@rule("smooth_l1_loss")
+def _smooth_l1(s: Site, x: Value, y: Value, reduction: int = MEAN, beta: float = 1) -> Value:
+    return _reduced(_huber(x - y, beta) * (1 / beta) if beta else (x - y).apply("Abs"), reduction)
+
+
+RULES.update(
+    mse_loss=lambda s, x, y, reduction=MEAN: _reduced((x - y) * (x - y), reduction),
+    mse_loss_backward=lambda s, g, x, y, reduction: _spread(g, x - y, reduction, 2),
+    huber_loss=lambda s, x, y, reduction=MEAN, delta=1: _reduced(_huber(x - y, delta), reduction),
+    huber_loss_backward=lambda s, g, x, y, reduction, delta: _spread(
+        g, (x - y).apply("Clip", -delta, delta), reduction
+    ),
+    smooth_l1_loss_backward=lambda s, g, x, y, reduction, beta: _spread(
+        g, (x - y).apply("Clip", -beta, beta), reduction, 1 / beta
+    ),
+    binary_cross_entropy_with_logits=lambda s, x, y, weight=None, pos=None, reduction=MEAN: (
+        _reduced(
+            (x * (1 - y) + _softplus(-x) * (1 if pos is None else (pos - 1) * y + 1))
+            * (1 if weight is None else weight),
+            reduction,
+        )
+    ),
+)

@@ -1,0 +1,71 @@
+"""Notice Python state on modules that a graph would freeze."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class Watch:
+    """The attributes that a function read from `nn.Module`s, and the values they had."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        self._read: set[tuple[int, str]] = set()
+        self._values: list[tuple[dict[str, Any], str, Any]] = []
+        self._tensors: list[Tensor] = []
+        self._addresses: list[int] = []
+        self.assigned: str | None = None  # an attribute that the function itself replaced
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def spy(module: nn.Module, name: str) -> Any:
+            if id(module) not in self._found:
+                self._found[id(module)] = module, _attributes(module)
+            self._read.add((id(module), name))
+            return object.__getattribute__(module, name)
+
+        nn.Module.__getattribute__ = spy  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            del nn.Module.__getattribute__
+        for module, before in self._found.values():
+            self._note(module, before)
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+
+    def _note(self, module: nn.Module, before: dict[str, Any]) -> None:
+        if "_buffers" not in before:  # built inside the function
+            return
+        for name, value in _attributes(module).items():
+            if not _same(before.get(name, ...), value):
+                self.assigned = f"{type(module).__name__}.{name}"
+            if (id(module), name) not in self._read:
+                continue
+            if isinstance(value, Tensor):
+                self._tensors.append(value)
+            for holder in (vars(module), module._buffers):
+                if name in holder and isinstance(value, (*_PLAIN, Tensor)):
+                    self._values.append((holder, name, value))
+
+    def change(self) -> str | None:
+        """What is no longer as the function found it, if anything. Runs before every replay."""
+        for holder, name, value in self._values:
+            if holder[name] is not value and not _same(holder[name], value):
+                return f"the attribute '{name}'"
+        if list(map(torch.Tensor.data_ptr, self._tensors)) != self._addresses:
+            return "the memory of a parameter or buffer"
+        return None
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    own = object.__getattribute__(module, "__dict__")
+    return {**own, **own.get("_parameters", {}), **own.get("_buffers", {})}
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, _PLAIN) and type(a) is type(b) and a == b)
