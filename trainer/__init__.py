@@ -1,0 +1,52 @@
+"""rl-trainer. The names in `__all__` are the public interface; every submodule is internal.
+
+They load on first use, because worker processes import this package and must not import torch.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "training": ["train_rl"],
+    "loop.saved_policy": ["load_policy"],
+    "loop.callbacks": ["EarlyStopping"],
+    "algorithms.ppo": ["PPO"],
+    "algorithms.a2c": ["A2C", "REINFORCE"],
+    "algorithms.awr": ["AWR"],
+    "algorithms.dqn": ["DQN"],
+    "algorithms.td3": ["DDPG", "TD3"],
+    "algorithms.sac": ["SAC", "REDQ", "DroQ"],
+    "algorithms.tqc": ["TQC"],
+    "algorithms.on_policy": ["OnPolicy"],
+    "algorithms.off_policy": ["OffPolicy"],
+    "networks.optimizer": ["Optimizer"],
+    "networks.target": ["Target"],
+    "networks.encoders": ["NatureCNN", "ImpalaCNN"],
+    "experience.samplers": ["Uniform", "WithoutReplacement", "Slices"],
+    "experience.prioritized": ["Prioritized"],
+    "experience.hindsight": ["Hindsight"],
+    "envs.vector.subproc": ["SubprocVecEnv"],
+    "envs.vector.grouped": ["ThreadedVecEnv", "DummyVecEnv"],
+    "envs.native.backend": ["NativeVecEnv"],
+    "envs.atari": ["Atari"],
+    "envs.wrappers": ["FrameStack", "HideEntries"],
+    "run.schedules": ["linear", "exponential"],
+    "run.errors": ["ConfigError", "RunError"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'trainer' has no attribute '{name}'")
+    if name == "train_rl":  # whoever uses it may also parse gin, which must know every name
+        for home in _HOMES:
+            importlib.import_module(f"trainer.{home}")
+    return getattr(importlib.import_module(f"trainer.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

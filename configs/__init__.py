@@ -1,0 +1,1 @@
+"""The shipped gin files. This file makes them installable as `trainer.configs`."""

@@ -1,0 +1,49 @@
+"""Train a reinforcement-learning agent from a gin file.
+
+usage: python rl_trainer.py [COMMAND] --flags      (once installed: rl-trainer [COMMAND] --flags)
+
+commands:
+  train      the default; an existing run resumes
+  check      validate the config and the environment, and print what would run
+  evaluate   print a run's score as JSON
+  export     write a run's policy as an ONNX file
+
+example:
+  python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.learning_rate = 1e-3'
+"""
+
+import sys
+
+from absl import flags
+
+from trainer.commands import cli
+
+flags.DEFINE_multi_string("config_file", [], "a gin file, or a shipped one's name; repeatable")
+flags.DEFINE_multi_string("config", [], "a gin binding, over the files; repeatable")
+flags.DEFINE_string("output_dir", None, "the run's folder (default: a new one under runs/)")
+flags.DEFINE_integer("train_batch_size", None, "number of training environments")
+flags.DEFINE_integer("eval_batch_size", None, "number of evaluation environments")
+flags.DEFINE_string(
+    "vec_env_class", None, "SubprocVecEnv (default), ThreadedVecEnv, DummyVecEnv or NativeVecEnv"
+)
+flags.DEFINE_integer("seed", None, "the run's seed (default: 0)")
+flags.DEFINE_string("device", None, "auto (default), cpu, cuda, cuda:N or mps")
+flags.DEFINE_integer("num_threads", None, "threads for the networks (default: chosen by size)")
+flags.DEFINE_string("init_from", None, "start a new run from this run's weights and normalisers")
+flags.DEFINE_string("checkpoint", "last", "evaluate, export: last, best or an epoch")
+flags.DEFINE_integer("episodes", None, "evaluate: number of episodes")
+flags.DEFINE_string("video", None, "evaluate: film one episode into a .gif or .mp4 file")
+flags.DEFINE_string("to", None, "export: the .onnx file to write")
+
+flags.DEFINE_alias("gin_files", "config_file")
+flags.DEFINE_alias("gin_bindings", "config")
+flags.DEFINE_alias("n_envs", "train_batch_size")
+flags.DEFINE_alias("num_env", "train_batch_size")
+
+
+def main() -> None:
+    cli.run(sys.modules[__name__])
+
+
+if __name__ == "__main__":
+    main()

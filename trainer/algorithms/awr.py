@@ -1,0 +1,83 @@
+"""Advantage-weighted regression (Peng et al., 2019)."""
+
+import math
+from typing import Annotated
+
+import gin
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.algorithms.base import Clock, Metrics
+from trainer.algorithms.on_policy import OnPolicy
+from trainer.envs.spec import Obs
+from trainer.experience.ring import Experience, Rollout
+from trainer.networks.optimizer import Optimizer
+from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
+
+
+@gin.configurable(module="trainer", denylist=["setup", "vf_coef"])
+class AWR(OnPolicy):
+    learning_rate: Scheduled = 1e-3
+    n_steps: Annotated[Count, FIXED] = 256
+    buffer_size: Annotated[Count, FIXED] = 50_000
+    batch_size: Count = 256
+    critic_steps: Count = 200  # updates after each rollout
+    actor_steps: Count = 200
+    gae_lambda: Fraction = 0.95
+    beta: Scheduled = 1.0
+    max_weight: Positive = 20.0
+    max_grad_norm: Positive | None = None
+
+    def build(self) -> None:
+        self.network = self.make_network()
+        self.critic = self.network.critic
+        self.policy.trains_encoder = self.policy.features is not self.critic.features
+        settings = self.learning_rate, self.max_grad_norm
+        self.critic_optimizer = Optimizer(self.critic.parameters(), *settings)
+        self.actor_optimizer = Optimizer(self.policy.own_parameters(), *settings)
+
+    def make_experience(self) -> Experience:
+        steps = max(self.buffer_size // self.n_envs, self.n_steps)
+        return self._experience(steps, advice="Lower AWR.buffer_size.")
+
+    def learn(self, experience: Experience, clock: Clock) -> None:
+        """Algorithm 1: fit V to λ-returns, then imitate actions in proportion to exp(A / β)."""
+        data = experience.latest(experience.steps)
+        rows = (~data.skipped.ravel()).nonzero()[0]
+        if not len(rows):
+            return
+        target, _ = self._returns(data)
+        for batch in self.rng.choice(rows, (self.critic_steps, self.batch_size)):
+            self.update({k: leaf[batch] for k, leaf in data.obs.items()}, target[batch])
+
+        target, value = self._returns(data)
+        advantage = target - value
+        if self.normalize_advantage:
+            advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-8)
+        for batch in self.rng.choice(rows, (self.actor_steps, self.batch_size)):
+            obs = {k: leaf[batch] for k, leaf in data.obs.items()}
+            self.update(obs, advantage[batch], data.action[batch])
+
+    def update(self, obs: Obs, target: Tensor, action: Tensor | None = None) -> Metrics:
+        """A step of the critic towards returns, or with actions a step of the actor."""
+        if action is None:
+            value_loss = F.mse_loss(self.critic(obs), target)
+            self.critic_optimizer.step(value_loss)
+            return {"loss/value": value_loss}
+        policy_loss, entropy = self.actor_loss(obs, action, advantage=target)
+        self.actor_optimizer.step(policy_loss - self.ent_coef * entropy)
+        return {"loss/policy": policy_loss, "diagnostics/entropy": entropy}
+
+    def actor_loss(self, obs: Obs, action: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
+        """−E[min(exp(A / β), max_weight) log π(a | s)], and the entropy."""
+        distribution = self.policy(obs)
+        weight = (advantage / self.beta).clamp(max=math.log(self.max_weight)).exp()
+        return -(weight * distribution.log_prob(action)).mean(), distribution.entropy().mean()
+
+    def _returns(self, data: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        def value_of(obs: Obs) -> np.ndarray:
+            return self.infer(self.critic.forward, obs)
+
+        value = value_of(data.obs)
+        return data.returns(value, value_of, self.gamma, self.gae_lambda), value

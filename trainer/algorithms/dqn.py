@@ -1,0 +1,104 @@
+"""Deep Q-learning (Mnih et al., 2015). Each part of Rainbow (Hessel et al., 2018) is a setting."""
+
+from typing import Annotated, ClassVar
+
+import gin
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.algorithms.base import Clock, Metrics, Sizes
+from trainer.algorithms.off_policy import OffPolicy
+from trainer.algorithms.quantiles import quantile_huber_loss
+from trainer.envs.spec import MASK
+from trainer.experience.ring import Batch, Experience
+from trainer.networks.distributions import one_hot
+from trainer.networks.optimizer import Optimizer
+from trainer.networks.target import Target
+from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
+
+
+def _of_action(q: Tensor, action: Tensor) -> Tensor:
+    """[batch, action, quantile] to [batch, quantile]."""
+    return (q * one_hot(action, q.shape[1])[:, :, None]).sum(1)
+
+
+@gin.configurable(
+    module="trainer", denylist=["setup", "critic_keys", "critic_hidden_sizes", "share_encoder"]
+)
+class DQN(OffPolicy):
+    learning_rate: Scheduled = 1e-4
+    hidden_sizes: Sizes = (64, 64)
+    batch_size: Count = 32
+    train_freq: Annotated[Count, FIXED] = 4
+    tau: Fraction = 1.0
+    target_update_interval: Count = 10_000  # environment steps
+    exploration_fraction: Fraction = 0.1
+    exploration_initial_eps: Fraction = 1.0
+    exploration_final_eps: Fraction = 0.05
+    max_grad_norm: Positive | None = 10.0
+    double: bool = False
+    dueling: Annotated[bool, FIXED] = False
+    noisy: Annotated[bool, FIXED] = False  # explores by noisy layers, with ε = 0
+    n_quantiles: Annotated[Count | None, FIXED] = None
+
+    updates_per_step: ClassVar[float] = 0.25
+
+    def build(self) -> None:
+        self.require_actions(discrete=True)
+        # Dueling streams and noisy layers begin at the last hidden layer, as in their papers.
+        in_head = self.hidden_sizes[-1:] if self.dueling or self.noisy else ()
+        self.policy = self.make_policy(
+            "q",
+            hidden_sizes=self.hidden_sizes[: len(self.hidden_sizes) - len(in_head)],
+            hidden=next(iter(in_head), None),
+            activation=self.activation,
+            quantiles=self.n_quantiles or 1,
+            dueling=self.dueling,
+            noisy=self.noisy,
+        )
+        eps = 0.01 / self.batch_size if self.n_quantiles else 1e-8
+        self.optimizer = Optimizer(
+            self.policy.parameters(), self.learning_rate, self.max_grad_norm, eps
+        )
+        self.target = Target(self.policy)
+
+    def prepare(self, clock: Clock) -> None:
+        done = (
+            min(clock.progress / self.exploration_fraction, 1) if self.exploration_fraction else 1
+        )
+        first, last = self.exploration_initial_eps, self.exploration_final_eps
+        self._epsilon = 0.0 if self.noisy else first + done * (last - first)
+        self.policy.head.epsilon.fill_(self._epsilon)
+
+    def learn(self, experience: Experience, clock: Clock) -> Metrics:
+        before, interval = (
+            clock.env_steps - self.train_freq * self.n_envs,
+            self.target_update_interval,
+        )
+        if due := clock.env_steps // interval - before // interval:
+            self.target.follow(1 - (1 - self.tau) ** due)
+        super().learn(experience, clock)
+        return {"diagnostics/epsilon": self._epsilon}
+
+    def update(self, batch: Batch) -> Metrics:
+        loss, metrics = self.loss(batch)
+        self.optimizer.step(loss)
+        return metrics
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():  # y = r + γⁿ Q′(s′, argmax Q(s′, ·)), over legal actions
+            next_q = self.target(batch.next_obs)
+            chooser = self.policy(batch.next_obs) if self.double else next_q
+            best = self.policy.head.best(chooser, batch.next_obs.get(MASK))
+            y = batch.reward[:, None] + batch.discount[:, None] * _of_action(next_q, best)
+        q = _of_action(self.policy(batch.obs), batch.action)
+        each = (
+            quantile_huber_loss(q, y) if self.n_quantiles else F.huber_loss(q, y, reduction="none")
+        )
+        loss = (batch.weight * each.sum(1)).mean()
+        return loss, {
+            "loss/q": loss,
+            "diagnostics/q": q.mean(),
+            "td_error": (y.mean(1) - q.mean(1)).abs(),
+        }

@@ -1,0 +1,120 @@
+"""What PPO, A2C and REINFORCE share: an actor-critic, and rollouts turned into samples."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from trainer.algorithms.base import Algorithm, Metrics
+from trainer.envs.spec import Obs
+from trainer.experience.ring import Experience
+from trainer.experience.samplers import shuffled
+from trainer.networks.actions import is_continuous
+from trainer.networks.critics import ActorCritic, ValueFunction
+from trainer.networks.memory import Sequences
+from trainer.run.settings import FIXED, Count, Positive, Range, Scheduled
+
+
+class Samples(NamedTuple):
+    """Steps of a rollout, each [batch, ...]: arrays in `learn`, tensors in `update`."""
+
+    obs: Obs
+    action: Any
+    log_prob: Any  # under the policy that collected them
+    value: Any
+    target: Any  # the λ-return
+    advantage: Any
+    sequences: Sequences | None = None
+
+    def take(self, rows: np.ndarray) -> "Samples":
+        obs = {name: leaf.take(rows, 0) for name, leaf in self.obs.items()}
+        return Samples(obs, *[array.take(rows, 0) for array in self[1:6]])
+
+
+def standardized(x: Tensor) -> Tensor:
+    return (x - x.mean()) / (x.std() + 1e-8) if len(x) > 1 else x
+
+
+class OnPolicy(Algorithm):
+    n_steps: Annotated[Count, FIXED] = 2048
+    normalize_advantage: bool = True
+    ent_coef: Scheduled = 0.0
+    vf_coef: Scheduled = 0.5
+    max_grad_norm: Positive | None = 0.5
+    log_std_init: float = 0.0
+    ortho_init: bool = True
+    use_sde: Annotated[bool, FIXED] = False
+    sde_sample_freq: Annotated[int, Range(-1)] = -1  # steps; -1 draws once for each rollout
+
+    @property
+    def cycle_steps(self) -> int:
+        return self.n_steps
+
+    def make_network(self, memory: tuple[str, int] | None = None) -> ActorCritic:
+        if self.use_sde and not is_continuous(self.spec):
+            self.refuse(
+                f"takes use_sde only with Box actions, not {self.spec.action_space}", "use_sde"
+            )
+        sde: Any = {"sample_freq": self.sde_sample_freq} if self.use_sde else {}
+        head = "state_dependent" if sde else "stochastic"
+        self.policy = self.make_policy(head, memory, log_std_init=self.log_std_init, **sde)
+        features, extra = self.critic_features(actor_trains_shared=True), memory[1] if memory else 0
+        network = ActorCritic(
+            self.policy, ValueFunction(features, self.critic_sizes, self.activation, extra)
+        )
+        if self.ortho_init:
+            network.init_orthogonal()
+        return network
+
+    def samples(self, experience: Experience, lam: float) -> tuple[Samples, np.ndarray]:
+        """The latest rollout with its λ-returns, and for each row the row to train on in its place.
+
+        That is the row itself, unless it is no transition: then another, so that shapes stay fixed.
+        """
+        rollout = experience.latest(self.n_steps)
+        log_prob, value = self.infer(self._assess, rollout.obs, rollout.action)
+        target = rollout.returns(value, lambda obs: self.infer(self._value, obs), self.gamma, lam)
+        rows, skipped = np.arange(len(value)), rollout.skipped.ravel()
+        if skipped.any():
+            rows[skipped] = (
+                self.rng.choice(rows[~skipped], skipped.sum()) if not skipped.all() else -1
+            )
+        samples = Samples(rollout.obs, rollout.action, log_prob, value, target, target - value)
+        return samples, rows[rows >= 0]
+
+    def minibatches(
+        self, samples: Samples, rows: np.ndarray, size: int, length: int | None = None
+    ) -> Iterator[Samples]:
+        """One pass in random order; with a `length`, in sequences of that many steps."""
+        if not len(rows):
+            return
+        if length is None:
+            yield from map(samples.take, shuffled(rows, size, self.rng))
+            return
+        grid = (
+            np.arange(len(rows)).reshape(-1, length, self.n_envs).swapaxes(0, 1).reshape(length, -1)
+        )
+        for chosen in shuffled(np.arange(grid.shape[1]), max(size // length, 1), self.rng):
+            steps = grid[:, chosen].ravel()
+            if len(real := (rows[steps] == steps).nonzero()[0]):
+                wanted = np.resize(real, len(steps))
+                obs = samples.take(steps).obs
+                yield samples.take(steps[wanted])._replace(
+                    obs=obs, sequences=Sequences(length, wanted)
+                )
+
+    def diagnose(self, samples: Samples) -> Metrics:
+        spread = samples.target.var()
+        return (
+            {"diagnostics/explained_variance": 1 - samples.advantage.var() / spread}
+            if spread
+            else {}
+        )
+
+    def _assess(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:
+        distribution, value = self.network(obs)
+        return distribution.log_prob(action), value
+
+    def _value(self, obs: Obs) -> Tensor:
+        return self.network(obs)[1]

@@ -1,0 +1,122 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with REDQ and DroQ as its presets.
+
+`support()` gives what an expectation over actions needs: one sample for Box actions, and every
+action with its probability for discrete ones (Christodoulou, 2019). So one loss serves both.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import gin
+import torch
+from torch import Tensor
+
+from trainer.algorithms.base import Clock, Metrics
+from trainer.algorithms.off_policy import OffPolicy
+from trainer.algorithms.temperature import Temperature
+from trainer.experience.ring import Batch
+from trainer.networks.critics import QFunctions
+from trainer.networks.optimizer import Optimizer
+from trainer.networks.target import Target
+from trainer.run.settings import FIXED, Count, Positive, Range, Scheduled
+
+Dropout = Annotated[float, Range(0, 0.99)]
+
+
+@gin.configurable(module="trainer", denylist=["setup"])
+class SAC(OffPolicy):
+    ent_coef: Literal["auto"] | Scheduled = "auto"
+    ent_coef_init: Positive = 1.0
+    target_entropy: Literal["auto"] | float = "auto"
+    n_critics: Annotated[Count, FIXED] = 2
+    n_target_critics: Count | None = None  # drawn at random for each target; None takes all
+    actor_q: Literal["min", "mean"] = "min"  # how the actor combines the critics
+    policy_delay: Count = 1
+    dropout: Dropout = 0.0
+    layer_norm: Annotated[bool, FIXED] = False
+
+    def build(self) -> None:
+        self.require_actions(continuous=True, discrete=True)
+        if (self.n_target_critics or 0) > self.n_critics:
+            self.refuse("cannot draw more n_target_critics than it has n_critics", "n_critics")
+        self.policy = self.make_policy("soft")
+        self.critic = QFunctions(
+            self.critic_features(),
+            self.policy.head.packed,
+            self.n_critics,
+            self.critic_sizes,
+            self.activation,
+            dropout=self.dropout,
+            layer_norm=self.layer_norm,
+        )
+        self.critic_optimizer = Optimizer(self.critic.parameters(), self.learning_rate)
+        self.actor_optimizer = Optimizer(self.policy.own_parameters(), self.learning_rate)
+        self.critic_target = Target(self.critic)
+        self.temperature = Temperature(
+            self.policy, self.ent_coef, self.ent_coef_init, self.target_entropy, self.learning_rate
+        )
+
+    def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
+        return self.update(batch, with_actor=(clock.gradient_steps + 1) % self.policy_delay == 0)
+
+    def update(self, batch: Batch, with_actor: bool) -> Metrics:
+        alpha = self.temperature()
+        critic_loss, metrics = self.critic_loss(batch, alpha)
+        self.critic_optimizer.step(critic_loss)
+        self.critic_target.follow(self.tau)
+        if with_actor:
+            actor_loss, entropy = self.actor_loss(batch, alpha)
+            self.actor_optimizer.step(actor_loss)
+            metrics |= {"loss/actor": actor_loss, "diagnostics/entropy": entropy}
+            metrics |= self.temperature.update(entropy, batch.obs)
+        return metrics
+
+    def critic_loss(self, batch: Batch, alpha: Any) -> tuple[Tensor, Metrics]:
+        """½ Σᵢ E[(Qᵢ(s, a) − y)²], where y = r + γ E[minᵢ Q′ᵢ(s′, a′) − α log π(a′ | s′)]."""
+        with torch.no_grad():
+            action, log_prob, probability = self.policy(batch.next_obs).support()
+            members = None
+            if self.n_target_critics:
+                members = torch.randperm(self.n_critics, device=log_prob.device)[
+                    : self.n_target_critics
+                ]
+            next_q = self.critic_target(batch.next_obs, action, members).amin(0)
+            y = batch.reward + batch.discount * (probability * (next_q - alpha * log_prob)).sum(1)
+        q = self.critic(batch.obs, batch.action).squeeze(2)
+        loss = (batch.weight * (q - y).square()).mean() * (0.5 * self.n_critics)
+        return loss, {
+            "loss/critic": loss,
+            "diagnostics/q": q.mean(),
+            "td_error": (q - y).abs().mean(0),
+        }
+
+    def actor_loss(self, batch: Batch, alpha: Any) -> tuple[Tensor, Tensor]:
+        """E[α log π(a | s) − Q(s, a)], and the entropy."""
+        action, log_prob, probability = self.policy(batch.obs).support()
+        q = self.critic(batch.obs, action)
+        q = q.amin(0) if self.actor_q == "min" else q.mean(0)
+        loss = (probability * (alpha * log_prob - q)).sum(1).mean()
+        return loss, -(probability * log_prob).sum(1).mean()
+
+
+@gin.configurable(module="trainer", denylist=["setup"])
+class REDQ(SAC):
+    """Chen et al. (2021): 20 updates a step, kept stable by a random pair out of ten critics."""
+
+    n_critics: Annotated[Count, FIXED] = 10
+    n_target_critics: Count | None = 2
+    actor_q: Literal["min", "mean"] = "mean"
+    policy_delay: Count = 20
+
+    updates_per_step: ClassVar[float] = 20.0
+
+
+@gin.configurable(module="trainer", denylist=["setup"])
+class DroQ(SAC):
+    """Hiraoka et al. (2022): 20 updates a step, kept stable by dropout and layer normalisation."""
+
+    actor_q: Literal["min", "mean"] = "mean"
+    policy_delay: Count = 20
+    dropout: Dropout = 0.01
+    layer_norm: Annotated[bool, FIXED] = True
+
+    updates_per_step: ClassVar[float] = 20.0

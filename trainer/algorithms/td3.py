@@ -1,0 +1,82 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as its preset."""
+
+from typing import Annotated
+
+import gin
+import torch
+from torch import Tensor
+
+from trainer.algorithms.base import Clock, Metrics, Sizes
+from trainer.algorithms.off_policy import OffPolicy
+from trainer.experience.ring import Batch
+from trainer.networks.critics import QFunctions
+from trainer.networks.optimizer import Optimizer
+from trainer.networks.target import Target
+from trainer.run.settings import FIXED, Count, Fraction, NonNegative, Scheduled
+
+
+@gin.configurable(module="trainer", denylist=["setup"])
+class TD3(OffPolicy):
+    learning_rate: Scheduled = 1e-3
+    hidden_sizes: Sizes = (400, 300)
+    n_critics: Annotated[Count, FIXED] = 2
+    policy_delay: Count = 2
+    target_policy_noise: Scheduled = 0.2
+    target_noise_clip: NonNegative = 0.5
+    action_noise: Scheduled = 0.1  # its deviation, where actions span [−1, 1]
+    action_noise_theta: Annotated[Fraction, FIXED] = 1.0  # below 1, Ornstein-Uhlenbeck noise
+
+    def build(self) -> None:
+        self.require_actions(continuous=True)
+        self.policy = self.make_policy("deterministic", theta=self.action_noise_theta)
+        features, actions = self.critic_features(), self.policy.head.packed
+        self.critic = QFunctions(
+            features, actions, self.n_critics, self.critic_sizes, self.activation
+        )
+        self.critic_optimizer = Optimizer(self.critic.parameters(), self.learning_rate)
+        self.actor_optimizer = Optimizer(self.policy.own_parameters(), self.learning_rate)
+        self.critic_target, self.actor_target = Target(self.critic), Target(self.policy)
+
+    def prepare(self, clock: Clock) -> None:
+        self.policy.head.noise_scale.fill_(self.action_noise)
+
+    def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
+        return self.update(batch, with_actor=(clock.gradient_steps + 1) % self.policy_delay == 0)
+
+    def update(self, batch: Batch, with_actor: bool) -> Metrics:
+        critic_loss, metrics = self.critic_loss(batch)
+        self.critic_optimizer.step(critic_loss)
+        if with_actor:
+            metrics["loss/actor"] = self.actor_loss(batch)
+            self.actor_optimizer.step(metrics["loss/actor"])
+            self.critic_target.follow(self.tau)
+            self.actor_target.follow(self.tau)
+        return metrics
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Σᵢ E[(Qᵢ(s, a) − y)²], where y = r + γ minᵢ Q′ᵢ(s′, π′(s′) + clipped noise)."""
+        with torch.no_grad():
+            noise = self.target_policy_noise * torch.randn_like(batch.action)
+            noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
+            next_action = (self.actor_target(batch.next_obs) + noise).clamp(-1, 1)
+            next_q = self.critic_target(batch.next_obs, next_action).squeeze(2).amin(0)
+            y = batch.reward + batch.discount * next_q
+        q = self.critic(batch.obs, batch.action).squeeze(2)
+        loss = (batch.weight * (q - y).square()).mean() * self.n_critics
+        return loss, {
+            "loss/critic": loss,
+            "diagnostics/q": q.mean(),
+            "td_error": (q - y).abs().mean(0),
+        }
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        """−E[Q₁(s, π(s))]."""
+        first = torch.arange(1, device=batch.reward.device)
+        return -self.critic(batch.obs, self.policy(batch.obs), members=first).mean()
+
+
+@gin.configurable(module="trainer", denylist=["setup"])
+class DDPG(TD3):
+    n_critics: Annotated[Count, FIXED] = 1
+    policy_delay: Count = 1
+    target_policy_noise: Scheduled = 0.0

@@ -1,0 +1,117 @@
+"""Parse flags, pick the command, and turn its outcome into an exit status."""
+
+import importlib
+import logging as python_logging
+import os
+import re
+import signal
+import sys
+from types import ModuleType
+from typing import NoReturn
+
+from absl import app, flags, logging
+
+from trainer.run.errors import ConfigError, RunError, suggestion
+
+_CONFIG = ("config_file", "config", "output_dir", "seed", "device", "num_threads", "vec_env_class")
+_TRAINING = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from")
+_FLAGS_OF = {
+    "train": _TRAINING,
+    "check": _TRAINING,
+    "evaluate": (*_CONFIG, "eval_batch_size", "checkpoint", "episodes", "video"),
+    "export": ("output_dir", "checkpoint", "to"),
+}
+
+
+def run(entry: ModuleType) -> NoReturn:
+    """`entry` defines the flags, and its docstring is the top of `--help`."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the user's modules may import it before we do
+    ours = {flag.name: flag for flag in flags.FLAGS.get_flags_for_module(entry)}
+    if {"-h", "-help", "--help", "--helpshort"} & set(sys.argv[1:]) or sys.argv[1:] == ["help"]:
+        print(_help(entry.__doc__ or "", ours))
+        sys.exit(0)
+    app.run(lambda argv: _main(argv[1:], ours), flags_parser=_parse)
+    sys.exit(0)
+
+
+def _parse(argv: list[str]) -> list[str]:
+    try:
+        return flags.FLAGS(argv)
+    except flags.UnrecognizedFlagError as error:
+        names = [f"--{name}" for name in flags.FLAGS if len(name) > 1]
+        _refuse(f"There is no flag --{error.flagname}.{suggestion(f'--{error.flagname}', names)}")
+    except flags.Error as error:
+        _refuse(re.sub(r"invalid literal for int\(\).*", "a whole number is needed.", str(error)))
+
+
+def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
+    command, *stray = words or ["train"]
+    if command not in _FLAGS_OF or stray:
+        word = stray[0] if command in _FLAGS_OF else command
+        hint = (
+            f" Write --config_file={word}" if word.endswith(".gin") else suggestion(word, _FLAGS_OF)
+        )
+        _refuse(f"'{word}' is neither a command nor a flag.{hint}")
+    for name, flag in ours.items():
+        if flag.present and not _alias_target(flag) and name not in _FLAGS_OF[command]:
+            users = " and ".join(other for other, names in _FLAGS_OF.items() if name in names)
+            _refuse(f"--{name} is a flag of {users}, not of {command}.")
+    _set_up_logging()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        if command != "export" and flags.FLAGS.vec_env_class not in (
+            "DummyVecEnv",
+            "ThreadedVecEnv",
+        ):
+            from trainer.envs.vector.launching import warm_up
+
+            warm_up()
+        importlib.import_module(f"trainer.commands.{command}").main(flags.FLAGS)
+    except ConfigError as error:
+        _refuse(error.message)
+    except RunError as error:
+        print(f"error: {error.message.rstrip()}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+class _Plain(python_logging.Formatter):
+    def format(self, record: python_logging.LogRecord) -> str:
+        start = "\r\033[K" if sys.stderr.isatty() else ""  # over the progress bar, which redraws
+        label = "" if record.levelno < python_logging.WARNING else f"{record.levelname.lower()}: "
+        return start + label + super().format(record)
+
+
+def _set_up_logging() -> None:
+    """Plain lines on stderr; with --log_dir, absl's own files and format."""
+    if flags.FLAGS.log_dir:
+        os.makedirs(flags.FLAGS.log_dir, exist_ok=True)
+        logging.get_absl_handler().use_absl_log_file()
+    else:
+        logging.get_absl_handler().setFormatter(_Plain())
+
+
+def _alias_target(flag: flags.Flag) -> str | None:
+    match = re.fullmatch(r"Alias for --(\w+)\.", flag.help)
+    return match[1] if match else None
+
+
+def _help(heading: str, ours: dict[str, flags.Flag]) -> str:
+    lines = [heading, "flags:"]
+    for name, flag in ours.items():
+        if not _alias_target(flag):
+            aliases = [
+                f"--{other}" for other, alias in ours.items() if _alias_target(alias) == name
+            ]
+            also = f" (also {', '.join(aliases)})" if aliases else ""
+            lines.append(f"  --{name:<18}{flag.help}{also}")
+    return "\n".join(
+        [*lines, "", "A flag that is given wins over gin. --helpfull adds absl's own flags."]
+    )

@@ -1,0 +1,29 @@
+"""`export`: a run's policy as an ONNX file that runs without this package."""
+
+from typing import Any
+
+from absl import logging
+
+from trainer.commands.configuring import configured, stored_config
+from trainer.commands.outputs import output_path, write_output
+
+
+def main(flags: Any) -> None:
+    path = output_path(flags.to, "--to", (".onnx",))
+    with configured(flags, stored_config(flags)) as (settings, _):
+        from trainer.commands.policies import policy_of_run
+        from trainer.loop.environments import training_factory
+        from trainer.loop.onnx_export import to_onnx
+
+        wrappers = [getattr(w, "__name__", repr(w)) for w, _ in training_factory(settings).wrappers]
+        model = to_onnx(policy_of_run(settings, flags.checkpoint), wrappers)
+    write_output(path, model.SerializeToString())
+    inputs, outputs = (
+        ", ".join(x.name for x in xs) for xs in (model.graph.input, model.graph.output)
+    )
+    print(f"Wrote {path}, checked against the policy. Inputs: {inputs}. Outputs: {outputs}.")
+    if wrappers:
+        logging.warning(
+            "The file does not include these wrappers; apply them yourself: %s.",
+            ", ".join(wrappers),
+        )

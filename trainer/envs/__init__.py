@@ -1,0 +1,1 @@
+"""Making environments and stepping many at once. Nothing here imports torch."""

@@ -1,0 +1,62 @@
+"""The standard Atari preprocessing of Mnih et al. (2015)."""
+
+from typing import Any
+
+import gin
+import gymnasium as gym
+import numpy as np
+
+from trainer.run.errors import ConfigError
+from trainer.run.settings import Count, CountOrZero, checked
+
+
+@gin.configurable(module="trainer", denylist=["env"])
+class Atari(gym.Wrapper):
+    """Random no-ops, frame skipping, 84×84 grey frames, stacking, FIRE to start, reward signs."""
+
+    @checked
+    def __init__(
+        self,
+        env: Any,
+        noop_max: CountOrZero = 30,
+        frame_skip: Count = 4,
+        frame_stack: Count = 4,
+        screen_size: Count = 84,
+        terminal_on_life_loss: bool = True,
+        clip_reward: bool = True,
+    ) -> None:
+        if not hasattr(env.unwrapped, "ale"):
+            raise ConfigError("The Atari wrapper needs an Atari game.", "train_rl.wrappers")
+        env.unwrapped._frameskip = 1  # ALE/*-v5 skips frames itself, but does not pool them
+        env = gym.wrappers.AtariPreprocessing(env, noop_max, frame_skip, screen_size)
+        env = _Lives(env, terminal_on_life_loss)
+        super().__init__(gym.wrappers.FrameStackObservation(env, frame_stack))
+        self._clip_reward = clip_reward
+
+    def step(self, action: Any) -> Any:
+        obs, reward, *rest = self.env.step(action)
+        return obs, np.sign(float(reward)) if self._clip_reward else reward, *rest
+
+
+class _Lives(gym.Wrapper):
+    """Presses FIRE to start. A lost life may end the episode while the game goes on."""
+
+    def __init__(self, env: Any, ends_episode: bool) -> None:
+        super().__init__(env)
+        self._ale, self._ends_episode = env.unwrapped.ale, ends_episode
+        self._needs_fire = env.unwrapped.get_action_meanings()[1] == "FIRE"
+        self._lives, self._mid_game = 0, False
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        lost, self._lives = self._ale.lives() < self._lives, self._ale.lives()
+        self._mid_game = self._ends_episode and lost and not (terminated or truncated)
+        return obs, reward, terminated or self._mid_game, truncated, info
+
+    def reset(self, **kwargs: Any) -> Any:
+        if not self._mid_game:
+            obs, info = self.env.reset(**kwargs)
+        if self._mid_game or self._needs_fire:  # a game that ends here says so at its next step
+            obs, *_, info = self.env.step(int(self._needs_fire))
+        self._lives, self._mid_game = self._ale.lives(), False
+        return obs, info

@@ -1,0 +1,198 @@
+"""Turn the config's names into environments. Mistakes in them are found before any is built."""
+
+import copy
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
+
+from trainer.envs import suites
+from trainer.run.errors import ConfigError, suggestion
+from trainer.run.references import import_module
+from trainer.run.settings import Reference, convert
+
+Wrapper = tuple[Callable[..., Any], dict[str, Any]]
+
+
+class RawEpisode(gym.Wrapper):
+    """Sits under the user's wrappers and counts in the environment's own reward and steps."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.reward, self.length, self.resets = 0.0, 0, 0
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.reward, self.length = 0.0, 0
+        self.resets += 1
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.reward += as_reward(result[1])
+        self.length += 1
+        return result
+
+
+def as_reward(reward: Any) -> float:
+    return float(reward.item() if hasattr(reward, "item") else reward)
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvFactory:
+    """A recipe for environment number `index`, which can be sent to another process."""
+
+    source: Registration | Callable[..., Any]
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    wrappers: Sequence[Wrapper] = ()
+    index_kwarg: str | None = None
+    first_index: int = 0
+    modules: tuple[str, ...] = ()  # imported for what they register
+
+    @classmethod
+    def resolve(
+        cls,
+        env_name: str | None,
+        env_class: Any = None,
+        kwargs: dict[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        index_kwarg: str | None = None,
+        first_index: int = 0,
+    ) -> "EnvFactory":
+        if env_class is not None:
+            source, modules = convert(env_class, Reference, "train_rl.env_class"), ()
+        elif env_name:
+            source, modules = _registration(env_name)
+        else:
+            raise ConfigError(
+                "No environment is chosen. Pass --config_file=ppo_cartpole.gin, or set "
+                "train_rl.env_name = 'CartPole-v1' or train_rl.env_class."
+            )
+        layers = [_wrapper(item) for item in wrappers]
+        factory = cls(source, dict(kwargs or {}), layers, index_kwarg, first_index, modules)
+        if not isinstance(source, Registration):
+            factory.load()
+        return factory
+
+    @property
+    def name(self) -> str:
+        return getattr(self.source, "id", None) or getattr(self.source, "__name__", "environment")
+
+    @property
+    def is_vector(self) -> bool:
+        return inspect.isclass(self.source) and issubclass(self.source, gym.vector.VectorEnv)
+
+    def rendering(self) -> "EnvFactory":
+        """The same environment, drawing into arrays."""
+        if self.is_vector:
+            raise ConfigError(f"A video cannot be made of {self.name}, a vector environment.")
+        accepted = _parameters(self.source) if callable(self.source) else None
+        if accepted is not None and "render_mode" not in accepted:
+            return self
+        return dataclasses.replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"})
+
+    def load(self) -> None:
+        """Do the imports that building needs, and check the arguments."""
+        for module in self.modules:
+            import_module(module, "train_rl.env_name")
+        names = [*self.kwargs, *filter(None, [self.index_kwarg])]
+        creator: Any = self.source
+        if isinstance(self.source, Registration):
+            with suites.explaining_missing_extras():
+                creator = self.source.entry_point
+                creator = load_env_creator(creator) if isinstance(creator, str) else creator
+            names = [name for name in names if name not in inspect.signature(gym.make).parameters]
+        _check_arguments(creator, names, self.name, "train_rl.env_kwargs")
+
+    def arguments(self, index: int) -> dict[str, Any]:
+        """A copy for each environment, as a worker process would have."""
+        number = {self.index_kwarg: self.first_index + index} if self.index_kwarg else {}
+        return {name: _own_copy(value) for name, value in self.kwargs.items()} | number
+
+    def build(self, index: int) -> tuple[Any, RawEpisode | None]:
+        """The wrapped environment, and its innermost wrapper if it has any."""
+        kwargs = self.arguments(index)
+        with suites.explaining_missing_extras():
+            if isinstance(self.source, Registration):
+                # We check every output ourselves, with messages that name the environment.
+                gym.registry[self.source.id] = self.source  # a worker has not run the main script
+                env = gym.make(self.source.id, **{"disable_env_checker": True, **kwargs})
+            else:
+                env = self.source(**kwargs)
+            _check_is_environment(env, self.name)
+            raw = RawEpisode(env) if self.wrappers else None
+            env = raw or env
+            for wrapper, arguments in self.wrappers:
+                env = wrapper(env, **arguments)
+        return env, raw
+
+
+def _own_copy(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # a lock or a connection, which the in-process backends can share
+        return value
+
+
+def _registration(env_name: str) -> tuple[Registration, tuple[str, ...]]:
+    module, _, name = env_name.rpartition(":")
+    if module:
+        import_module(module, "train_rl.env_name")
+    elif name not in gym.registry:
+        module = suites.import_suite_of(name)
+    versions = [found for found in gym.registry.values() if found.id.rpartition("-v")[0] == name]
+    if found := gym.registry.get(name) or max(versions, key=lambda r: r.version or 0, default=None):
+        return found, (module,) if module else ()
+    hint = suggestion(name, gym.registry)
+    if module and hasattr(sys.modules[module], name):
+        hint = f" To use the class, write train_rl.env_class = '{env_name}'."
+    raise ConfigError(f"There is no environment '{name}'.{hint}", "train_rl.env_name")
+
+
+def _wrapper(item: Any) -> Wrapper:
+    is_pair = isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], dict)
+    target, arguments = item if is_pair else (item, {})
+    wrapper = convert(target, Reference, "train_rl.wrappers")
+    _check_arguments(
+        wrapper, list(arguments), getattr(wrapper, "__name__", ""), "train_rl.wrappers"
+    )
+    return wrapper, arguments
+
+
+def _parameters(target: Any) -> set[str] | None:
+    """The names that a class or function takes, or None if it may take any."""
+    constructor = target.__init__ if inspect.isclass(target) else target
+    if constructor is object.__init__:
+        return set()
+    try:
+        parameters = inspect.signature(constructor).parameters
+    except (TypeError, ValueError):
+        return None
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    return None if takes_any else set(parameters) - {"self", "env"}
+
+
+def _check_arguments(target: Any, names: list[str], label: str, setting: str) -> None:
+    accepted = _parameters(target)
+    for name in names:
+        if accepted is not None and name not in accepted:
+            message = f"{label} takes no argument '{name}'.{suggestion(str(name), accepted)}"
+            raise ConfigError(message, setting)
+
+
+def _check_is_environment(env: Any, name: str) -> None:
+    if any(base.__module__.startswith("gym.") for base in type(env).__mro__):
+        raise ConfigError(f"{name} is written for the old `gym`. {OLD_GYM_ADVICE}")
+    for attribute in ("observation_space", "action_space", "reset", "step"):
+        if not hasattr(env, attribute):
+            raise ConfigError(f"{name} is not an environment: it has no `{attribute}`.")
+
+
+OLD_GYM_ADVICE = (
+    "Port it to Gymnasium, where reset(seed=None, options=None) returns (observation, info) and "
+    "step returns (observation, reward, terminated, truncated, info), or wrap it with shimmy."
+)

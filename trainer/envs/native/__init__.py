@@ -1,0 +1,1 @@
+"""Environments stepped in compiled code, inside the trainer's process."""

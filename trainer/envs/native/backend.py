@@ -1,0 +1,30 @@
+"""`NativeVecEnv`: the compiled implementation of an environment, where there is one."""
+
+import gin
+
+from trainer.envs.factory import EnvFactory
+from trainer.envs.native import classic
+from trainer.envs.native.libraries import AleVector, EnvPool
+from trainer.envs.vector.base import VecEnv
+from trainer.run.errors import ConfigError
+
+
+@gin.configurable(module="trainer", denylist=["factory", "n_envs"])
+def NativeVecEnv(factory: EnvFactory, n_envs: int) -> VecEnv:
+    """Our own for classic control, ale-py's for Atari, and envpool's for whatever else it has."""
+    if classic.serves(factory):
+        return classic.ClassicControl(factory, n_envs)
+    for backend in (AleVector, EnvPool):
+        if backend.serves(factory):
+            return backend(factory, n_envs)
+    raise ConfigError(
+        f"NativeVecEnv has no version of {factory.name} with these arguments and wrappers. Without "
+        f"any, it serves {', '.join(classic.TASKS)}, and envpool's tasks after pip install "
+        "'rl-trainer[envpool]'; with wrappers = [@Atari], Atari games. Use SubprocVecEnv.",
+        "train_rl.vec_env_class",
+    )
+
+
+def has_native_version(factory: EnvFactory) -> bool:
+    """Envpool is not asked: importing it takes seconds."""
+    return classic.serves(factory) or AleVector.serves(factory)

@@ -1,0 +1,126 @@
+"""What an environment gives and takes, in the form that the rest of the trainer uses."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trainer.envs.spaces import Leaf, describe, leaves_of, nest_like, rebuild
+from trainer.run.errors import ConfigError
+
+Obs = dict[str, Any]  # arrays or tensors by leaf name, each in its own dtype
+MASK = "action_mask"  # Legal actions travel as one more leaf of the observation.
+
+
+class EnvSpec:
+    """An action crosses the trainer *packed*: a Discrete one as an index from 0, any other as one
+    float32 vector of its leaves' entries, the discrete ones again counted from 0.
+    """
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        self.description = description
+        self.observation_space = rebuild(description["observation"])
+        self.action_space = rebuild(description["action"])
+        self.masked: bool = description["masked"]
+        self.stacked: bool = description["stacked"]  # the leaves' first axis counts recent frames
+        found = leaves_of(self.observation_space, "observation")
+        self.observations = [leaf for leaf in found if leaf.kind != "text"]
+        self.ignored = [leaf.name for leaf in found if leaf.kind == "text"]
+        self.actions = leaves_of(self.action_space, "action")
+        if not any(leaf.size for leaf in self.observations) or not self.actions:
+            raise ConfigError("The observation or the action space holds no numbers.")
+        self.is_discrete = isinstance(self.action_space, spaces.Discrete)
+        self.action_size = sum(leaf.size for leaf in self.actions)
+        # The options of each discrete entry of an action; a mask has one flag for each option.
+        self.choices = [n for leaf in self.actions if leaf.kind == "discrete" for n in leaf.counts]
+
+    @classmethod
+    def of(cls, observation_space: Any, action_space: Any, stacked: bool = False) -> "EnvSpec":
+        observation, action = (
+            describe(observation_space, "observation"),
+            describe(action_space, "action"),
+        )
+        return cls(
+            {"observation": observation, "action": action, "masked": False, "stacked": stacked}
+        )
+
+    def with_masks(self, masked: bool) -> "EnvSpec":
+        return EnvSpec(self.description | {"masked": masked})
+
+    def observation_layout(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        layout = {leaf.name: (leaf.shape, leaf.dtype) for leaf in self.observations}
+        return layout | ({MASK: ((sum(self.choices),), np.dtype(bool))} if self.masked else {})
+
+    def action_layout(self) -> tuple[tuple[int, ...], np.dtype]:
+        if self.is_discrete:
+            return (), np.dtype(np.int64)
+        return (self.action_size,), np.dtype(np.float32)
+
+    def unpack_leaves(self, packed: np.ndarray) -> list[np.ndarray]:
+        """A new [env, ...] array for each action leaf, inside its space and in its dtype."""
+        unpacked, start = [], 0
+        for leaf in self.actions:
+            part = packed if len(self.actions) == 1 else packed[:, start : start + leaf.size]
+            unpacked.append(_into_space(part.reshape(len(packed), *leaf.shape), leaf))
+            start += leaf.size
+        return unpacked
+
+    def unpack(self, packed: np.ndarray) -> Any:
+        """A sequence with each environment's action, ready for its `step`."""
+        unpacked = self.unpack_leaves(packed)
+        if not self.actions[0].path and (self.is_discrete or self.actions[0].shape):
+            return unpacked[0]
+        kinds = [isinstance(leaf.space, spaces.Discrete) for leaf in self.actions]
+        return [
+            nest_like(
+                self.action_space,
+                (x[i] if scalar else x[i, ...] for x, scalar in zip(unpacked, kinds, strict=True)),
+            )
+            for i in range(len(packed))
+        ]
+
+
+def _into_space(part: np.ndarray, leaf: Leaf) -> np.ndarray:
+    if leaf.kind == "discrete":
+        return (part.astype(np.int64, copy=False) + leaf.low).astype(leaf.dtype, copy=False)
+    if part.dtype == leaf.dtype:
+        return part.copy()  # the policy has clipped it, in this very type
+    part = part if leaf.dtype.kind == "f" else np.rint(part)
+    return np.clip(part.astype(np.float64), leaf.low, leaf.high).astype(leaf.dtype)
+
+
+class BadOutputError(ValueError):
+    """An environment returned something that does not fit what it declared."""
+
+
+def as_leaf(value: Any, leaf: Leaf) -> np.ndarray:
+    """`value` with the leaf's shape. It is never broadcast."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise BadOutputError(f"{leaf.name} is {value!r}, not numbers")
+    if array.shape != leaf.shape and not array.size == leaf.size == 1:
+        raise BadOutputError(f"{leaf.name} has shape {array.shape}, but its space has {leaf.shape}")
+    return array.reshape(leaf.shape)
+
+
+def pick_leaf(observation: Any, leaf: Leaf) -> np.ndarray:
+    try:
+        return as_leaf(leaf.pick(observation), leaf)
+    except (KeyError, IndexError, TypeError):
+        raise BadOutputError(f"{leaf.name} is missing") from None
+
+
+def as_mask(mask: Any, choices: list[int]) -> np.ndarray:
+    """One flag for each option of each discrete entry, from a flat array or a part for each."""
+    if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
+        mask = np.concatenate([np.ravel(part) for part in mask])
+    flags = np.asarray(mask, bool).ravel()
+    if len(flags) != sum(choices):
+        raise BadOutputError(f"the action mask has {len(flags)} entries, not {sum(choices)}")
+    return flags
+
+
+def allows_an_action(mask: np.ndarray, choices: list[int]) -> np.ndarray:
+    if len(choices) == 1:
+        return mask.any(-1)
+    return np.logical_or.reduceat(mask, np.cumsum([0, *choices[:-1]]), axis=-1).all(-1)

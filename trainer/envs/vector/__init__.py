@@ -1,0 +1,1 @@
+"""The vector backends, all behind `base.VecEnv`."""

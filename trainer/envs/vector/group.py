@@ -1,0 +1,131 @@
+"""Neighbouring environments that one thread or process steps in turn."""
+
+import contextlib
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from absl import logging
+
+from trainer.envs.factory import EnvFactory
+from trainer.envs.outputs import ValueCheck
+from trainer.envs.spec import BadOutputError
+from trainer.envs.vector.base import Episode
+from trainer.envs.vector.buffers import Buffers
+from trainer.envs.vector.slot import Slot
+from trainer.run.errors import ConfigError, RunError
+
+Infos = dict[int, dict[str, float]]  # of the environments whose episodes ended
+
+
+class EnvError(RunError):
+    """An environment raised, died, hung or returned something unusable."""
+
+
+class Group:
+    """Every error that leaves it names the environment and holds its traceback as text."""
+
+    def __init__(self, factory: EnvFactory) -> None:
+        self._factory = factory
+        self.slots: list[Slot] = []
+        self._flags_are_set = False
+
+    def build(self, indices: range) -> None:
+        self._factory.load()
+        for index in indices[len(self.slots) :]:
+            try:
+                self.slots.append(Slot(self._factory, index))
+            except Exception as error:
+                raise self._explained(error, index, "while being built") from None
+
+    def begin(self, seed: int, episodes: list[int]) -> list[dict[str, Any]]:
+        """Start these episodes, and describe each environment's spec."""
+        return self._each(
+            lambda slot: slot.begin(seed, episodes[slot.index]).description, "in reset"
+        )
+
+    def attach(self, buffers: Buffers) -> None:
+        rows = slice(self.slots[0].index, self.slots[-1].index + 1)
+        self._spec, self._actions = self.slots[0].spec, buffers.action[rows]
+        self._flags = buffers.terminated[rows], buffers.truncated[rows]
+        self._flags_are_set = True
+        self._busy = memoryview(buffers.busy)  # type: ignore[arg-type]
+        obs = {name: array[rows] for name, array in buffers.obs.items()}
+        self._check = ValueCheck(self._spec.observations, obs)
+        self._each(lambda slot: slot.attach(buffers), "in reset")
+        self._check_values()
+
+    def step(self) -> Infos:
+        if self._flags_are_set:
+            self._flags[0].fill(False)
+            self._flags[1].fill(False)
+        infos, busy = {}, self._busy
+        packed, size, start = self._actions.tobytes(), self._actions[:1].nbytes, 0
+        for slot, action in zip(self.slots, self._spec.unpack(self._actions), strict=True):
+            slot.journal.add_action(packed[start : start + size])
+            start += size
+            busy[slot.index] = True
+            try:
+                info = slot.step(action)
+            except Exception as error:
+                raise self._explained(error, slot.index, _position(slot, error)) from None
+            busy[slot.index] = False
+            if info is not None:
+                infos[slot.index] = info
+        self._flags_are_set = bool(infos)
+        self._check_values()
+        return infos
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self._each(lambda slot: slot.call(name, args, kwargs), f"in {name}")
+
+    def with_first(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return self._each(lambda slot: None if slot.index else fn(slot.find, *args), "in a call")[0]
+
+    def running_episodes(self) -> list[Episode]:
+        return [Episode(slot.index, *slot.totals(), {}) for slot in self.slots]
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return self._each(Slot.state_dict, "in state_dict")
+
+    def restore(self, states: list[dict[str, Any]], replay: bool) -> list[str | None]:
+        return self._each(lambda slot: slot.restore(states[slot.index], replay), "while resuming")
+
+    def close(self) -> None:
+        while self.slots:
+            slot = self.slots.pop()
+            try:
+                with contextlib.suppress(AttributeError):
+                    slot.env.close()
+            except Exception as error:  # it must not hide an earlier error, or stop the others
+                logging.warning("Environment %d failed to close: %r", slot.index, error)
+
+    def _each(self, fn: Callable[[Slot], Any], when: str) -> list[Any]:
+        results = []
+        for slot in self.slots:
+            try:
+                results.append(fn(slot))
+            except Exception as error:
+                raise self._explained(error, slot.index, when) from None
+        return results
+
+    def _check_values(self) -> None:
+        if fault := self._check.fault():
+            slot, error = self.slots[fault[0]], BadOutputError(fault[1])
+            raise self._explained(error, slot.index, _position(slot, error))
+
+    def _explained(self, error: Exception, index: int, when: str) -> Exception:
+        if isinstance(error, ConfigError):
+            return ConfigError(error.message, error.setting)
+        who = f"Environment {index} ({self._factory.name})"
+        if isinstance(error, BadOutputError):
+            return EnvError(f"{who} returned a bad value {when}: {error}.")
+        return EnvError(
+            f"{who} raised an exception {when}:\n" + "".join(traceback.format_exception(error))
+        )
+
+
+def _position(slot: Slot, error: Exception) -> str:
+    if isinstance(error, BadOutputError):
+        return f"at step {slot.length} of its episode {slot.episode + 1}"
+    return f"after {slot.length} steps of its episode {slot.episode + 1}"

@@ -1,0 +1,227 @@
+"""One environment at its row of the buffers: seeding, autoreset, episode totals and restoring."""
+
+import copy
+import inspect
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trainer.envs import suites
+from trainer.envs.factory import OLD_GYM_ADVICE, EnvFactory, as_reward
+from trainer.envs.journal import MAX_REPLAY_STEPS, Journal
+from trainer.envs.outputs import ValueCheck, numbers_in
+from trainer.envs.spec import (
+    MASK,
+    BadOutputError,
+    EnvSpec,
+    Obs,
+    allows_an_action,
+    as_mask,
+    pick_leaf,
+)
+from trainer.envs.vector.buffers import Buffers
+from trainer.run.errors import ConfigError
+from trainer.run.seeds import derive_seed
+
+
+class Slot:
+    def __init__(self, factory: EnvFactory, index: int) -> None:
+        self.index, self._name = index, factory.name
+        self.env, self._raw = factory.build(index)
+        self._layers = [self.env]
+        while isinstance(self._layers[-1], gym.Wrapper):
+            self._layers.append(self._layers[-1].env)
+        self._stateful = [layer for layer in self._layers if hasattr(type(layer), "state_dict")]
+        self._action_masks = self.find("action_masks")
+        stacked = any(type(layer) is gym.wrappers.FrameStackObservation for layer in self._layers)
+        self.spec = EnvSpec.of(
+            suites.true_observation_space(self.env), self.env.action_space, stacked
+        )
+        self.journal = Journal(*self.spec.action_layout())
+        self.episode, self.length, self._reward, self._seed = 0, 0, 0.0, 0
+        self._first: tuple[Any, Any] | None = None  # a reset's result that is not yet published
+
+    def begin(self, seed: int, episode: int = 0) -> EnvSpec:
+        """Reset, before there are buffers to write to. The first `info` completes the spec."""
+        self._seed, self.episode = seed, episode
+        self._first = self._reset()
+        masked = self._action_masks is not None or MASK in self._first[1]
+        self.spec = self.spec.with_masks(masked and bool(self.spec.choices))
+        return self.spec
+
+    def attach(self, buffers: Buffers) -> None:
+        self._buffers, row = buffers, slice(self.index, self.index + 1)
+        self._obs = {name: array[self.index, ...] for name, array in buffers.obs.items()}
+        self._final = {name: array[self.index, ...] for name, array in buffers.final_obs.items()}
+        finals = {name: array[row] for name, array in buffers.final_obs.items()}
+        self._check_final = ValueCheck(self.spec.observations, finals)
+        # The usual case, one array and no mask, is written without a loop.
+        self._whole_obs = self._obs["observation"] if list(self._obs) == ["observation"] else None
+        if self._first is not None:
+            self._start_episode(*self._first)
+            self._first = None
+
+    def step(self, action: Any) -> dict[str, float] | None:
+        """Returns None, or where the episode ended the numbers in its last `info`."""
+        result = self.env.step(action)
+        if len(result) != 5:
+            raise ConfigError(f"{self._name}.step returns {len(result)} values. {OLD_GYM_ADVICE}")
+        obs, reward, terminated, truncated, info = result
+        self.length += 1
+        if not isinstance(reward, float):
+            reward = self._as_reward(reward)
+        if not math.isfinite(reward):
+            raise BadOutputError(f"the reward is {reward}")
+        self._buffers.reward[self.index] = reward
+        self._reward += reward
+        if terminated or truncated:
+            return self._end_episode(obs, bool(terminated), info)
+        row = self._whole_obs
+        if row is not None and type(obs) is np.ndarray and obs.shape == row.shape and not info:
+            row[...] = obs
+        else:
+            self._write(obs, info, self._obs)
+        return None
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not any(hasattr(layer, name) for layer in self._layers):
+            raise AttributeError(f"{self._name} has no method or attribute '{name}'")
+        found = self.find(name)
+        if not callable(found):
+            return found
+        result = found(*args, **kwargs)
+        if self._stateful:
+            self.journal.add_event("state", self._own_state())
+        return result
+
+    def totals(self) -> tuple[float, int]:
+        """The episode's reward and length so far, from under any wrappers."""
+        return (self._raw.reward, self._raw.length) if self._raw else (self._reward, self.length)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seed": self._seed,
+            "episode": self.episode,
+            "totals": (self._reward, self.length),
+            "journal": self.journal.state_dict(),
+            "own": self._own_state(),
+            "obs": {name: row.copy() for name, row in self._obs.items()},
+        }
+
+    def restore(self, state: dict[str, Any], replay: bool) -> str | None:
+        """Returns None if it is back in its episode, or else why it has started a new one."""
+        self._seed, self.episode = state["seed"], state["episode"]
+        self._buffers.episode_number[self.index] = self.episode
+        if not replay:
+            cause = "restore_envs is off"
+        elif "journal" not in state:
+            cause = "the checkpoint is from another kind of backend"
+        elif not state["journal"]["whole"]:
+            cause = f"the episode is longer than {MAX_REPLAY_STEPS:,} steps"
+        else:
+            self.journal.load_state_dict(state["journal"])
+            self._reward, self.length = state["totals"]
+            same = self._replay() and all(
+                np.array_equal(row, state["obs"][name]) for name, row in self._obs.items()
+            )
+            cause = "" if same else "the same seed and actions led to another observation"
+        if "own" in state:
+            self._load_own_state(state["own"])
+        if cause:
+            self.episode += 1
+            self._start_episode(*self._reset())
+        return cause or None
+
+    def _replay(self) -> bool:
+        ended = False
+        for kind, data in self.journal.entries():
+            if kind == "state":
+                self._load_own_state(data)
+            elif kind == "reset":
+                (obs, info), ended = self.env.reset(seed=data), False
+                self._write(obs, info, self._obs)
+            elif ended:  # earlier than it did the first time
+                return False
+            elif kind == "action":
+                obs, _, terminated, truncated, info = self.env.step(self.spec.unpack(data)[0])
+                ended = terminated or truncated
+                self._write(obs, info, self._obs, last=ended)
+        return True
+
+    def _end_episode(self, obs: Any, terminated: bool, info: Any) -> dict[str, float]:
+        buffers, row, raw = self._buffers, self.index, self._raw
+        self._write(obs, info, self._final, last=True)
+        if fault := self._check_final.fault():
+            raise BadOutputError(fault[1])
+        (buffers.terminated if terminated else buffers.truncated)[row] = True
+        totals, resets, last_numbers = self.totals(), raw and raw.resets, numbers_in(info)
+        self.episode += 1
+        self._start_episode(*self._reset())
+        # A wrapper may end an episode, at a lost life say, and let the game underneath go on.
+        goes_on = raw is not None and raw.resets == resets
+        buffers.episode_reward[row], buffers.episode_length[row] = (0, 0) if goes_on else totals
+        return last_numbers
+
+    def _reset(self) -> tuple[Any, Any]:
+        seed = derive_seed(self._seed, self.index, self.episode)
+        own_state, resets = self._own_state(), self._raw and self._raw.resets
+        self._reward, self.length = 0.0, 0
+        try:
+            result = self.env.reset(seed=seed)
+        except TypeError:
+            accepted = inspect.signature(self._layers[-1].reset).parameters.values()
+            if any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in accepted):
+                raise
+            raise ConfigError(f"{self._name}.reset takes no seed. {OLD_GYM_ADVICE}") from None
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise ConfigError(f"{self._name}.reset returns no info dict. {OLD_GYM_ADVICE}")
+        if self._raw is None or self._raw.resets != resets:
+            self.journal.clear()
+        if self._stateful:
+            self.journal.add_event("state", own_state)
+        self.journal.add_event("reset", seed)
+        return result
+
+    def _start_episode(self, obs: Any, info: Any) -> None:
+        self._buffers.episode_number[self.index] = self.episode
+        self._write(obs, info, self._obs)
+
+    def _write(self, obs: Any, info: Any, rows: Obs, last: bool = False) -> None:
+        for leaf in self.spec.observations:
+            rows[leaf.name][...] = pick_leaf(obs, leaf)
+        if self.spec.masked:
+            rows[MASK][...] = self._mask(info, last)
+        elif info and MASK in info and self.spec.choices:
+            raise BadOutputError(f"step gives info['{MASK}'], so reset must give it too")
+
+    def _mask(self, info: Any, last: bool) -> np.ndarray | bool:
+        given = self._action_masks() if callable(self._action_masks) else (info or {}).get(MASK)
+        mask = None if given is None else as_mask(given, self.spec.choices)
+        if mask is not None and allows_an_action(mask, self.spec.choices):
+            return mask
+        if last:
+            return True
+        if mask is None:
+            raise BadOutputError(f"info has no '{MASK}', although the first reset's had")
+        raise BadOutputError(
+            "the action mask allows no action, and the episode has not ended. End it there, or "
+            "always allow one action, such as a pass"
+        )
+
+    def _as_reward(self, reward: Any) -> float:
+        try:
+            return as_reward(reward)
+        except (TypeError, ValueError):
+            raise BadOutputError(f"the reward is {reward!r}, not one number") from None
+
+    def find(self, name: str) -> Any:
+        return next((getattr(layer, name) for layer in self._layers if hasattr(layer, name)), None)
+
+    def _own_state(self) -> list[Any]:
+        return [copy.deepcopy(layer.state_dict()) for layer in self._stateful]
+
+    def _load_own_state(self, states: list[Any]) -> None:
+        for layer, state in zip(self._stateful, states, strict=False):
+            layer.load_state_dict(copy.deepcopy(state))

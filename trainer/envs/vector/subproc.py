@@ -1,0 +1,215 @@
+"""Environments in worker processes, several to a worker, behind shared memory."""
+
+import multiprocessing.util
+import time
+from typing import Any, Literal
+
+import gin
+import numpy as np
+from absl import logging
+
+from trainer.envs.factory import EnvFactory
+from trainer.envs.vector import launching, shared_memory
+from trainer.envs.vector.base import Step
+from trainer.envs.vector.buffers import Buffers
+from trainer.envs.vector.group import EnvError, Infos
+from trainer.envs.vector.grouped import GroupedVecEnv
+from trainer.envs.vector.worker_handle import WorkerHandle, WorkerLostError
+from trainer.run.config import shipping
+from trainer.run.errors import ConfigError
+from trainer.run.machine import usable_cores
+from trainer.run.settings import Count, CountOrZero, Positive, checked
+
+_SLOW_BUILD_SECONDS = 0.5
+_PROBE_SECONDS = 1.0
+_WAITING_STEP_SECONDS = 3e-4  # a shorter wait is not worth a process
+_TINY_WORK_SECONDS = 1e-4  # a vector step this cheap is not worth splitting
+_MAX_WAITING_WORKERS = 128
+_CLOSE_SECONDS = 5.0
+
+
+@gin.configurable(module="trainer", denylist=["factory", "n_envs"])
+class SubprocVecEnv(GroupedVecEnv):
+    """The default backend. The constructor starts the building, and `reset` waits for it."""
+
+    @checked
+    def __init__(
+        self,
+        factory: EnvFactory,
+        n_envs: int,
+        n_workers: Count | None = None,
+        timeout: Positive | None = 600.0,
+        max_restarts: CountOrZero = 0,
+        start_method: Literal["forkserver", "spawn"] | None = None,
+    ) -> None:
+        super().__init__(factory, n_envs)
+        self._timeout, self._restarts_left = timeout, max_restarts
+        self._start_method = start_method or launching.DEFAULT_START_METHOD
+        self._parcel = _pack(factory)
+        self._workers: list[WorkerHandle] = []
+        self._slow: WorkerHandle | None = None  # the first, if it is still building environment 0
+        self._paths: list[str] = []
+        self._close = multiprocessing.util.Finalize(
+            self, _close, (self._workers, self._paths), exitpriority=10
+        )
+        try:
+            count = min(n_workers or self._choose_worker_count(), n_envs)
+            while len(self._workers) < count:
+                self._workers.append(self._launch())
+            for number, worker in enumerate(self._workers):
+                worker.indices = range(number * n_envs // count, (number + 1) * n_envs // count)
+            for worker in reversed(self._workers):
+                if worker is not self._slow or len(worker.indices) > 1:
+                    self._finish(worker)
+                    worker.request("build", worker.indices)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def n_workers(self) -> int:
+        return len(self._workers)
+
+    def step(self, action: np.ndarray) -> Step:
+        self._buffers.action[...] = action
+        for worker in self._workers:
+            worker.request_step()
+        infos: Infos | None = None
+        failed = []
+        for worker in self._workers:
+            try:
+                if (ended := worker.result(self._timeout)) is not None:
+                    infos = ended if infos is None else infos | ended
+            except (EnvError, WorkerLostError) as error:
+                self._spend_restart(self._explained(error, worker))
+                failed.append(worker)
+        if failed:
+            return self._step_after_restarts(failed, infos or {})
+        return self._buffers.plain if infos is None else self._buffers.step_with_ends(infos)
+
+    def close(self) -> None:
+        self._close()
+
+    def _choose_worker_count(self) -> int:
+        """One for each core if environments compute, one each if they wait or are slow to build."""
+        if self.n_envs == 1:
+            return 1
+        many = max(_MAX_WAITING_WORKERS, usable_cores())
+        self._workers.append(first := self._launch())
+        first.indices = range(1)
+        self._finish(first)
+        first.request("build", range(1))
+        try:
+            if not first.wait(_SLOW_BUILD_SECONDS):
+                self._slow = first
+                return many
+            first.read()
+        except WorkerLostError as error:
+            raise self._explained(error, first) from None
+        first.request("probe")
+        try:
+            if first.wait(_PROBE_SECONDS):
+                wall, cpu = first.read()
+                if wall > _WAITING_STEP_SECONDS and cpu < wall / 2:
+                    return many
+                return 1 if wall * self.n_envs < _TINY_WORK_SECONDS else usable_cores()
+            count = many
+        except (EnvError, WorkerLostError):  # If it is more than chance, training will meet it.
+            count = usable_cores()
+        self._workers.pop().kill()
+        return count
+
+    def _launch(self) -> WorkerHandle:
+        worker = WorkerHandle(self._parcel, self._start_method)
+        worker.request("load")
+        return worker
+
+    def _finish(self, worker: WorkerHandle, timeout: float | None = None) -> Any:
+        """The result of the worker's current request, if it has one."""
+        try:
+            return worker.result(timeout) if worker.is_busy else None
+        except WorkerLostError as error:
+            raise self._explained(error, worker) from None
+
+    def _on_groups(self, method: str, *args: Any) -> list[Any]:
+        for worker in self._workers:
+            self._finish(worker)
+        for worker in self._workers:
+            worker.request(method, *args)
+        timeout = None if method == "restore" else self._timeout  # which replays whole episodes
+        return [self._finish(worker, timeout) for worker in self._workers]
+
+    def _attach(self, old: Buffers | None = None) -> Buffers:
+        path = shared_memory.create(Buffers.size(self.spec, self.n_envs))
+        self._paths.append(path)
+        buffers = Buffers(self.spec, self.n_envs, shared_memory.attach(path))
+        if old is not None:
+            buffers.copy_from(old)
+        self._on_groups("attach", path, self.spec.description, self.n_envs)
+        self._paths[:] = [path for path in self._paths if not shared_memory.unlink(path)]
+        return buffers
+
+    def _explained(self, error: Exception, worker: WorkerHandle) -> EnvError:
+        if isinstance(error, EnvError):
+            return error
+        buffers = getattr(self, "_buffers", None)
+        busy = [index for index in worker.indices if buffers and buffers.busy[index]]
+        first, *rest = busy or worker.indices or [0]
+        who = f"One of environments {first} to {rest[-1]}" if rest else f"Environment {first}"
+        return EnvError(f"{who} ({self._factory.name}) {error}.")
+
+    def _spend_restart(self, error: EnvError) -> None:
+        if not self._restarts_left:
+            raise error from None
+        self._restarts_left -= 1
+        logging.warning(
+            "%s\nRestarting its worker (%d restarts left). Its environments begin new episodes, so "
+            "this run can no longer be repeated exactly.",
+            error.message.rstrip(),
+            self._restarts_left,
+        )
+
+    def _step_after_restarts(self, failed: list[WorkerHandle], infos: Infos) -> Step:
+        old, skipped = self._buffers, [index for worker in failed for index in worker.indices]
+        for worker in failed:
+            self._replace(worker, (old.episode_number + 1).tolist())
+        for array in (old.reward, old.terminated, old.truncated, old.busy):
+            array[skipped] = 0
+        # The block's name is gone, so the new workers cannot attach to it: all move to a new one.
+        self._buffers = self._attach(old)
+        return self._buffers.step_with_ends(infos, skipped)
+
+    def _replace(self, worker: WorkerHandle, episodes: list[int]) -> None:
+        place, indices = self._workers.index(worker), worker.indices
+        while True:
+            _close([self._workers[place]], [])
+            worker = self._workers[place] = self._launch()
+            worker.indices = indices
+            try:
+                for request in (("build", indices), ("begin", self._seed, episodes)):
+                    self._finish(worker)
+                    worker.request(*request)
+                self._finish(worker, self._timeout)
+                return
+            except EnvError as error:
+                self._spend_restart(error)
+
+
+def _pack(factory: EnvFactory) -> shipping.Parcel:
+    try:
+        return shipping.pack(factory)
+    except Exception as error:  # pickling runs the user's code, which may raise anything
+        raise ConfigError(
+            f"{factory.name} or its arguments cannot be sent to a worker process ({error}). Pass "
+            "plain values, or use --vec_env_class=DummyVecEnv or ThreadedVecEnv."
+        ) from None
+
+
+def _close(workers: list[WorkerHandle], paths: list[str]) -> None:
+    for worker in workers:
+        worker.ask_to_close()
+    deadline = time.monotonic() + _CLOSE_SECONDS
+    for worker in workers:
+        worker.join(deadline)
+    for path in paths:
+        shared_memory.unlink(path)

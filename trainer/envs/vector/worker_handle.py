@@ -1,0 +1,107 @@
+"""The trainer's end of one worker process."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+from typing import Any
+
+from trainer.envs.vector import launching, worker
+from trainer.envs.vector.handoff import Waiter
+from trainer.run.config.shipping import Parcel
+
+_POLL_SECONDS = 0.1
+
+
+class WorkerLostError(Exception):
+    """The worker died or hung. The message says which, as a predicate."""
+
+
+class WorkerHandle:
+    def __init__(self, parcel: Parcel, start_method: str) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        self.indices = range(0)
+        self._pipe, other_end = context.Pipe()
+        shared_flags = context.RawArray("b", 2)
+        self._flags = memoryview(shared_flags).cast("B")
+        self._named: Any = (go := context.Semaphore(0)), (done := context.Semaphore(0))
+        self._go, self._done = go.release, Waiter(done)
+        arguments = parcel, launching.worker_environment(), other_end, shared_flags, go, done
+        self._process = launching.start(start_method, worker.serve, arguments, parcel.needs_main)
+        other_end.close()
+        self.is_busy = False
+
+    def request_step(self) -> None:
+        self._flags[worker.REQUEST] = worker.STEP
+        self.is_busy = True
+        self._go()
+
+    def request(self, method: str, *args: Any) -> None:
+        self._flags[worker.REQUEST] = worker.MESSAGE
+        self.is_busy = True
+        self._go()
+        with contextlib.suppress(OSError):  # if it has died, `wait` says so
+            self._pipe.send((method, args))
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether the reply came in time."""
+        if self._done.wait(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)):
+            return True
+        started = time.monotonic() - _POLL_SECONDS
+        while timeout is None or time.monotonic() - started < timeout:
+            if not self._process.is_alive():
+                raise WorkerLostError(self._cause_of_death())
+            if self._done.wait(_POLL_SECONDS):
+                return True
+        return False
+
+    def read(self) -> Any:
+        """The reply that `wait` saw. For a step: None, or the infos if any episode ended."""
+        self.is_busy, self._named = False, None  # it has attached, so the names can go
+        kind = self._flags[worker.REPLY]
+        if kind != worker.MESSAGE:
+            return None if kind == worker.STEP else {}
+        try:
+            reply = self._pipe.recv()
+        except (EOFError, OSError):
+            raise WorkerLostError(self._cause_of_death()) from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def result(self, timeout: float | None = None) -> Any:
+        if not self.wait(timeout):
+            raise WorkerLostError(f"did not answer within {timeout:g} s (SubprocVecEnv.timeout)")
+        return self.read()
+
+    def ask_to_close(self) -> None:
+        if self.is_busy:
+            with contextlib.suppress(Exception):  # a failure now changes nothing
+                self.result(_POLL_SECONDS)
+        if not self.is_busy:
+            self.request("close")
+        else:
+            self.kill()
+
+    def join(self, deadline: float) -> None:
+        self._process.join(max(deadline - time.monotonic(), 0))
+        self.kill()
+
+    def kill(self) -> None:
+        """With whatever it started, such as a simulator."""
+        with contextlib.suppress(AttributeError, OSError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _cause_of_death(self) -> str:
+        self._process.join(1)
+        code = self._process.exitcode or 0
+        how = (
+            f"was killed by {signal.Signals(-code).name}"
+            if code < 0
+            else f"exited with status {code}"
+        )
+        return f"died: its worker process {how}"

@@ -1,0 +1,36 @@
+"""Small wrappers for tasks that need memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import gymnasium as gym
+import numpy as np
+
+from trainer.run.errors import ConfigError
+from trainer.run.settings import Count, CountOrZero, checked
+
+
+@gin.configurable(module="trainer", denylist=["env"])
+@checked
+def FrameStack(env: Any, n_frames: Count = 4) -> gym.Env:
+    """The last `n_frames` observations along a new first axis, oldest first."""
+    return gym.wrappers.FrameStackObservation(env, n_frames)
+
+
+@gin.configurable(module="trainer", denylist=["env"])
+class HideEntries(gym.ObservationWrapper):
+    """Removes entries from a vector observation, such as velocities."""
+
+    @checked
+    def __init__(self, env: Any, indices: Sequence[CountOrZero] = ()) -> None:
+        super().__init__(env)
+        space = env.observation_space
+        if len(space.shape or ()) != 1 or max(indices, default=0) >= space.shape[0]:
+            raise ConfigError(f"HideEntries.indices = {list(indices)} do not fit {space}.")
+        self._kept = np.delete(np.arange(space.shape[0]), list(indices))
+        low, high = space.low[self._kept], space.high[self._kept]
+        self.observation_space = gym.spaces.Box(low, high, dtype=space.dtype)
+
+    def observation(self, observation: Any) -> Any:
+        return np.asarray(observation)[self._kept]

@@ -1,0 +1,1 @@
+"""Stored steps, and the rollouts and batches that are read from them."""

@@ -1,0 +1,38 @@
+"""A stack of frames, stored one frame a step."""
+
+import numpy as np
+
+from trainer.experience.sparse import SparseRows
+
+
+class FrameStacks:
+    """Each row holds the newest frame. A stack that does not continue the one before it, as at an
+    episode's start, is also kept whole, so what is read is always exactly what was written.
+    """
+
+    def __init__(self, frames: np.ndarray, depth: int) -> None:
+        self._frames, self._depth = frames, depth
+        rows, self._n_envs, *shape = frames.shape
+        self.whole = SparseRows({"stack": ((depth, *shape), frames.dtype)}, rows, self._n_envs)
+        self._last: np.ndarray | None = None
+
+    def write(self, row: int, stacks: np.ndarray, continues: bool = True) -> None:
+        self._frames[row] = stacks[:, -1]
+        breaks = list(range(self._n_envs))
+        if continues and self._last is not None:
+            breaks = [
+                env for env in breaks if not np.array_equal(stacks[env, :-1], self._last[env, 1:])
+            ]
+        self.whole.clear_row(row)
+        self.whole.put([row * self._n_envs + env for env in breaks], {"stack": stacks}, breaks)
+        self._last = stacks.copy()
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        frames = self._frames.reshape(-1, *self._frames.shape[2:])
+        sources = (places[:, None] - self._n_envs * np.arange(self._depth)[::-1]) % len(frames)
+        stacks, entries = frames.take(sources, axis=0), self.whole.entries.take(sources)
+        for i, position in zip(*entries.nonzero(), strict=True):  # the newest whole stack wins
+            stacks[i, : position + 1] = self.whole.pool["stack"][
+                entries[i, position], -position - 1 :
+            ]
+        return stacks

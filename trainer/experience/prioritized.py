@@ -1,0 +1,91 @@
+"""Prioritised experience replay (Schaul et al., 2016), on a sum tree."""
+
+from typing import Any
+
+import gin
+import numpy as np
+
+from trainer.experience.ring import Batch, Experience
+from trainer.experience.samplers import Uniform
+from trainer.run.compiling import compiled
+from trainer.run.settings import Fraction, Positive, checked
+
+
+@compiled
+def set_leaves(tree: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
+    """Node i is the sum of nodes 2i and 2i + 1, recomputed so that rounding never accumulates."""
+    for i, leaf in enumerate(leaves):
+        node = len(tree) // 2 + leaf
+        tree[node] = values[i]
+        while node > 1:
+            node //= 2
+            tree[node] = tree[2 * node] + tree[2 * node + 1]
+
+
+@compiled
+def find_leaves(tree: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The leaf at each share of the total. Never one of weight 0."""
+    leaves = np.empty(len(shares), np.int64)
+    for i, share in enumerate(shares):
+        node, mass = 1, share * tree[1]
+        while node < len(tree) // 2:
+            node *= 2
+            if mass >= tree[node] and tree[node + 1] > 0:
+                mass -= tree[node]
+                node += 1
+        leaves[i] = node - len(tree) // 2
+    return leaves
+
+
+@gin.configurable(module="trainer")
+class Prioritized(Uniform):
+    """P(i) ∝ (|δᵢ| + eps)^alpha, with weights (N P(i))^−β over the batch's largest.
+
+    β rises from `beta` to 1 over the run. A new transition gets the largest priority seen so far.
+    """
+
+    @checked
+    def __init__(self, alpha: Fraction = 0.6, beta: Fraction = 0.4, eps: Positive = 1e-6) -> None:
+        self.alpha, self.beta, self.eps = alpha, beta, eps
+        self._tree = np.zeros(0)
+        self._largest, self._known = 1.0, 0
+
+    def sample(self, experience: Experience, size: int, progress: float = 0.0) -> Batch:
+        self._admit(experience)
+        capacity = len(self._tree) // 2
+        leaves = find_leaves(self._tree, (np.arange(size) + self.rng.random(size)) / size)
+        priorities = self._tree[capacity + leaves]
+        weight = (priorities.min() / priorities) ** (self.beta + (1 - self.beta) * min(progress, 1))
+        indices = experience.start + (leaves - experience.start) % capacity
+        return experience.batch(indices, self.gamma, self.return_steps, weight.astype(np.float32))
+
+    def report(self, indices: np.ndarray, errors: np.ndarray) -> None:
+        priorities = (np.abs(errors, dtype=np.float64) + self.eps) ** self.alpha
+        self._largest = max(self._largest, float(priorities.max()))
+        set_leaves(self._tree, indices % (len(self._tree) // 2), priorities)
+
+    def state_dict(self) -> dict[str, Any]:
+        capacity = len(self._tree) // 2
+        leaves = self._tree[capacity : capacity + self._known]
+        return {
+            "capacity": capacity,
+            "leaves": leaves,
+            "largest": self._largest,
+            "known": self._known,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tree = np.zeros(2 * state["capacity"])
+        set_leaves(self._tree, np.arange(len(state["leaves"])), state["leaves"])
+        self._largest, self._known = state["largest"], state["known"]
+
+    def _admit(self, experience: Experience) -> None:
+        capacity = experience.steps * experience.n_envs
+        if not len(self._tree):
+            self._tree = np.zeros(2 * capacity)
+        if self._known < experience.end:
+            new = np.arange(max(self._known, experience.start), experience.end)
+            set_leaves(
+                self._tree, new % capacity, self._largest * ~experience.column("skipped", new)
+            )
+            self._known = experience.end

@@ -1,0 +1,67 @@
+"""A policy acting for a fixed number of environments, through one captured call a step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.accelerate.capture import Accelerator, Captured
+from trainer.envs.spec import MASK, Obs
+from trainer.networks.policy import Policy
+
+
+class Actor:
+    """Its inputs, outputs and state are tensors that stay put, so a replay takes no arguments."""
+
+    def __init__(
+        self, policy: Policy, n: int, accelerator: Accelerator, deterministic: bool
+    ) -> None:
+        self._policy, self._n, self._deterministic = policy, n, deterministic
+        self._device = accelerator.device
+
+        def shared(shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, torch.Tensor]:
+            array = np.zeros((n, *shape), dtype)
+            return array, torch.from_numpy(array)
+
+        needed = [*policy.features.reader.names, MASK]
+        layout = policy.spec.observation_layout()
+        self._obs = {name: shared(*layout[name]) for name in layout if name in needed}
+        self.action, self._action = shared(*policy.head.packed.layout)  # as the ring stores it
+        self._packed_array, self._packed = shared(*policy.spec.action_layout())
+        self.state = policy.initial_state(n)
+        self.captured = Captured(self._act, "Acting", accelerator)
+        self._captured_random = Captured(self._act_randomly, "Random acting", accelerator)
+
+    def __call__(self, obs: Obs, randomly: bool = False) -> np.ndarray:
+        """The packed actions. The next call overwrites them."""
+        for name, (array, _) in self._obs.items():
+            array[...] = obs[name]
+        self._captured_random() if randomly else self.captured()
+        return self._packed_array
+
+    def restart(self, envs: Sequence[int]) -> None:
+        """These environments begin new episodes."""
+        if self.state and len(rows := list(envs)):
+            for name, fresh in self._policy.initial_state(len(rows)).items():
+                self.state[name][rows] = fresh
+
+    def load_state(self, state: dict[str, torch.Tensor]) -> None:
+        for name, value in state.items():
+            self.state[name].copy_(value)
+
+    @torch.no_grad()
+    def _act(self) -> None:
+        action, changed = self._policy.act(self._inputs(), self.state, self._deterministic)
+        self.load_state(changed)
+        self._publish(action)
+
+    def _act_randomly(self) -> None:
+        self._publish(self._policy.head.packed.random(self._n, self._inputs().get(MASK)))
+
+    def _inputs(self) -> dict[str, Any]:
+        return {name: tensor.to(self._device) for name, (_, tensor) in self._obs.items()}
+
+    def _publish(self, action: torch.Tensor) -> None:
+        self._action.copy_(action)
+        self._packed.copy_(self._policy.head.packed(action))

@@ -1,0 +1,94 @@
+"""What a callback is given after each epoch, and the one that we ship."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import gin
+
+from trainer.envs.vector.base import VecEnv
+from trainer.run.errors import ConfigError, nearest
+from trainer.run.settings import Count, NonNegative, Reference, checked, convert
+
+
+@dataclasses.dataclass
+class Run:
+    """A run at the end of an epoch. `metrics` holds that epoch's scalars by tag."""
+
+    epoch: int
+    env_steps: int
+    metrics: dict[str, float]
+    output_dir: Path
+    envs: VecEnv
+    eval_envs: VecEnv | None
+    stopped: bool = False
+
+    def log(self, tag: str, value: float) -> None:
+        """Add a scalar to this epoch's, in TensorBoard and metrics.jsonl."""
+        self.metrics[tag] = float(value)
+
+    def stop(self) -> None:
+        """Make this epoch the last."""
+        self.stopped = True
+
+
+def make_callbacks(items: Sequence[Any]) -> list[Callable[[Run], Any]]:
+    found = (convert(item, Reference, "train_rl.callbacks") for item in items)
+    return [item() if inspect.isclass(item) else item for item in found]
+
+
+_TAGS = ["timing/fps"] + [
+    f"{part}/episode_{name}" for part in ("train", "eval") for name in ("return", "length")
+]
+
+
+def check_metric(tag: str, evaluates: bool, setting: str) -> None:
+    """Refuse a tag that can never appear. Those of `info`, losses and callbacks are not foreseen."""
+    ours = tag.startswith(("train/", "eval/")) and tag.split("/")[1] != "info"
+    if tag not in _TAGS and (ours or "/" not in tag) and (meant := nearest(tag, _TAGS, 0.7)):
+        raise ConfigError(
+            f"{setting}: there is no metric '{tag}'. Did you mean '{meant}'?", setting
+        )
+    if tag.startswith("eval/") and not evaluates:
+        raise ConfigError(
+            f"{setting} is '{tag}', but train_rl.eval_every = 0 turns evaluation off.", setting
+        )
+
+
+@gin.configurable(module="trainer")
+class EarlyStopping:
+    """Stops when `metric` reaches `threshold`, or has not improved in `patience` measurements."""
+
+    @checked
+    def __init__(
+        self,
+        metric: str = "eval/episode_return",
+        mode: Literal["max", "min"] = "max",
+        threshold: float | None = None,
+        patience: Count | None = None,
+        min_delta: NonNegative = 0.0,
+    ) -> None:
+        if threshold is None and patience is None:
+            raise ConfigError("EarlyStopping needs a threshold, a patience or both.")
+        self.metric, self._sign = metric, 1 if mode == "max" else -1
+        self._threshold, self._patience, self._min_delta = threshold, patience, min_delta
+        self._best, self._waited = -math.inf, 0
+
+    def __call__(self, run: Run) -> None:
+        if self.metric not in run.metrics:
+            return
+        score = self._sign * run.metrics[self.metric]
+        improved = score > self._best + self._min_delta
+        self._best, self._waited = (score, 0) if improved else (self._best, self._waited + 1)
+        reached = self._threshold is not None and score >= self._sign * self._threshold
+        if reached or self._waited >= (self._patience or math.inf):
+            run.stop()
+
+    def state_dict(self) -> dict[str, float]:
+        return {"best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._waited = state["best"], state["waited"]

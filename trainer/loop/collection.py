@@ -1,0 +1,95 @@
+"""Step the training environments with the policy, into the ring."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from absl import logging
+
+from trainer.algorithms.base import Algorithm
+from trainer.envs.spec import Obs
+from trainer.envs.vector.base import Episode, VecEnv
+from trainer.experience.ring import Experience
+from trainer.loop.acting import Actor
+from trainer.networks.memory import MEMORY
+from trainer.run.errors import RunError
+from trainer.run.metrics import Means
+from trainer.run.signals import StopSignal
+
+
+def add_episodes(means: Means, prefix: str, episodes: Sequence[Episode]) -> None:
+    for episode in episodes:
+        means.add(f"{prefix}/episode_return", episode.reward)
+        means.add(f"{prefix}/episode_length", episode.length)
+        for key, value in episode.info.items():
+            means.add(f"{prefix}/info/{key}", value)
+
+
+class Collector:
+    def __init__(
+        self, algorithm: Algorithm, envs: VecEnv, experience: Experience, obs: Obs
+    ) -> None:
+        self._algorithm, self._envs, self._experience, self._obs = algorithm, envs, experience, obs
+        self.actor = Actor(algorithm.policy, envs.n_envs, algorithm.setup.accelerator, False)
+        self.position = 0  # within the cycle, which a signal can interrupt
+        experience.begin(self._with_memory(obs))
+
+    def collect(self, stop: StopSignal) -> None:
+        """The rest of one cycle."""
+        algorithm, actor, envs, experience = (
+            self._algorithm,
+            self.actor,
+            self._envs,
+            self._experience,
+        )
+        refresh, means = algorithm.policy.head.refresh, algorithm.setup.means
+        steps, random_until = algorithm.cycle_steps, algorithm.random_steps / envs.n_envs
+        has_memory, is_float = MEMORY in actor.state, actor.action.dtype.kind == "f"
+        while self.position < steps:
+            stop.check()
+            refresh(actor.state, self.position)
+            packed = actor(self._obs, randomly=experience.time < random_until)
+            if is_float and math.isnan(packed.item(0)):
+                raise RunError(
+                    f"The policy's action became NaN at environment step {experience.end:,}: the last "
+                    "update left NaN in its weights. Try a lower learning_rate, or normalisation."
+                )
+            step = envs.step(packed)
+            self._obs = step.obs
+            if has_memory:
+                step = step._replace(final_obs=self._with_memory(step.final_obs))
+            if step.ended or step.skipped:
+                actor.restart([*step.ended, *step.skipped])
+                add_episodes(means, "train", step.episodes)
+            if has_memory:
+                step = step._replace(obs=self._with_memory(step.obs))
+            experience.add(actor.action, step)
+            self.position += 1
+        self.position = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "position": self.position,
+            "policy": self.actor.state,
+            "envs": self._envs.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], replay: bool) -> None:
+        """After the ring has been loaded."""
+        self.position = state["position"]
+        self.actor.load_state(state["policy"])
+        self._obs, restarted = self._envs.restore(state["envs"], replay)
+        if restarted:
+            logging.warning(
+                "%d of %d environments start new episodes: %s. From here the run differs from an "
+                "uninterrupted one.",
+                len(restarted),
+                self._envs.n_envs,
+                "; ".join(sorted(set(restarted.values()))),
+            )
+        self.actor.restart(list(restarted))
+        self._experience.begin(self._with_memory(self._obs), list(restarted))
+
+    def _with_memory(self, obs: Obs) -> Obs:
+        memory = self.actor.state.get(MEMORY)
+        return obs if memory is None else obs | {MEMORY: memory.to("cpu", copy=True).numpy()}

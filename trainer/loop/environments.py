@@ -1,0 +1,73 @@
+"""Choose and start the training and evaluation environments that the settings describe."""
+
+from typing import Any
+
+from absl import logging
+
+from trainer.envs.factory import EnvFactory
+from trainer.envs.native.backend import NativeVecEnv, has_native_version
+from trainer.envs.spec import EnvSpec
+from trainer.envs.vector.adapter import VectorAdapter
+from trainer.envs.vector.base import VecEnv
+from trainer.envs.vector.subproc import SubprocVecEnv
+from trainer.loop.settings import Settings
+from trainer.run.errors import ConfigError, suggestion
+
+_BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv")
+
+
+def training_factory(s: Settings) -> EnvFactory:
+    return EnvFactory.resolve(s.env_name, s.env_class, s.env_kwargs, s.wrappers, s.env_index_kwarg)
+
+
+def evaluation_factory(s: Settings, first_index: int) -> EnvFactory:
+    kwargs = (s.env_kwargs or {}) | (s.eval_env_kwargs or {})
+    wrappers = s.wrappers if s.eval_wrappers is None else s.eval_wrappers
+    return EnvFactory.resolve(
+        s.env_name, s.env_class, kwargs, wrappers, s.env_index_kwarg, first_index
+    )
+
+
+def evaluation_count(s: Settings) -> int:
+    return min(s.n_eval_envs or s.n_envs, s.eval_episodes)
+
+
+def start(s: Settings, factory: EnvFactory, count: int, for_evaluation: bool = False) -> VecEnv:
+    backend: Any = s.vec_env_class
+    name = getattr(getattr(backend, "func", backend), "__name__", repr(backend))
+    if name not in _BACKENDS and not (isinstance(backend, type) and issubclass(backend, VecEnv)):
+        message = f"{name} is not a vector backend.{suggestion(name, _BACKENDS)}"
+        raise ConfigError(message, "train_rl.vec_env_class")
+    if factory.is_vector:
+        return VectorAdapter(factory, count)
+    if name == NativeVecEnv.__name__ and for_evaluation:  # Scores come from the real thing.
+        backend = SubprocVecEnv
+    return backend(factory, count)
+
+
+def mention_native_version(s: Settings, factory: EnvFactory) -> None:
+    if s.vec_env_class is not NativeVecEnv and has_native_version(factory):
+        logging.info(
+            "%s has a faster, compiled version: --vec_env_class=NativeVecEnv", factory.name
+        )
+
+
+def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
+    """Shapes and kinds must agree. The bounds of observations need not."""
+    differences = []
+    sizes = [
+        [
+            (leaf.name, leaf.shape, leaf.counts if leaf.kind == "discrete" else 0)
+            for leaf in spec.observations
+        ]
+        for spec in (found, expected)
+    ]
+    if sizes[0] != sizes[1]:
+        differences.append(
+            f"observations are {found.observation_space}, not {expected.observation_space}"
+        )
+    if found.description["action"] != expected.description["action"]:
+        differences.append(f"actions are {found.action_space}, not {expected.action_space}")
+    if found.masked != expected.masked:
+        differences.append(f"there are {'' if found.masked else 'no '}action masks")
+    return differences

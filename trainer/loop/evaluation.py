@@ -1,0 +1,107 @@
+"""Run a policy on environments and seeds of its own."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+from absl import logging
+
+from trainer.accelerate.capture import Accelerator
+from trainer.envs import suites
+from trainer.envs.factory import EnvFactory
+from trainer.envs.vector.base import Episode, VecEnv
+from trainer.envs.vector.grouped import DummyVecEnv
+from trainer.loop import generators
+from trainer.loop.acting import Actor
+from trainer.networks.policy import Policy
+from trainer.run.errors import ConfigError
+from trainer.run.seeds import EVALUATION_ACTIONS, derive_seed
+
+MAX_VIDEO_FRAMES = 1000
+
+
+class Evaluator:
+    """Works in rounds of one episode for each environment. Taking the first episodes to finish
+    would favour short ones.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        envs: VecEnv,
+        accelerator: Accelerator,
+        deterministic: bool,
+        max_steps: int,
+    ) -> None:
+        self.envs, self._policy, self._max_steps = envs, policy, max_steps
+        with generators.seeded(0):
+            self._actor = Actor(policy, envs.n_envs, accelerator, deterministic)
+
+    def run(
+        self, count: int, seed: int, each_step: Callable[[], object] = lambda: None
+    ) -> list[Episode]:
+        episodes: list[Episode] = []
+        with generators.seeded(derive_seed(seed, EVALUATION_ACTIONS)):
+            while len(episodes) < count:
+                wanted = min(count - len(episodes), self.envs.n_envs)
+                episodes += self._round(wanted, derive_seed(seed, len(episodes)), each_step)
+        return episodes
+
+    def _round(self, wanted: int, seed: int, each_step: Callable[[], object]) -> list[Episode]:
+        actor, obs = self._actor, self.envs.reset(seed)
+        actor.restart(range(self.envs.n_envs))
+        finished: dict[int, Episode] = {}
+        for number in range(self._max_steps):
+            each_step()
+            self._policy.head.refresh(actor.state, number)
+            step = self.envs.step(actor(obs))
+            obs = step.obs
+            actor.restart([*step.ended, *step.skipped])
+            for episode in step.episodes:
+                if episode.env < wanted:
+                    finished.setdefault(episode.env, episode)
+            if len(finished) == wanted:
+                return [finished[env] for env in range(wanted)]
+        logging.log_first_n(
+            logging.WARNING,
+            "An evaluation episode had not ended after %d steps (train_rl.eval_max_steps). It "
+            "counts with its return so far.",
+            1,
+            self._max_steps,
+        )
+        return [
+            finished.get(episode.env, episode) for episode in self.envs.running_episodes()[:wanted]
+        ]
+
+
+class Camera:
+    """Films one episode, in an environment of its own."""
+
+    def __init__(self, factory: EnvFactory) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        self.envs = DummyVecEnv(factory.rendering(), 1)
+        try:
+            self.envs.reset(0)
+            self._frame()
+        except BaseException:
+            self.envs.close()
+            raise
+        self.fps = self.envs.call("metadata")[0].get("render_fps") or 30
+
+    def film(self, policy: Policy, device: str, deterministic: bool, seed: int) -> list[np.ndarray]:
+        actor, frames = Actor(policy, 1, Accelerator(False, device=device), deterministic), []
+        obs = self.envs.reset(seed)
+        while len(frames) < MAX_VIDEO_FRAMES:
+            frames.append(self._frame())
+            policy.head.refresh(actor.state, len(frames) - 1)
+            if (step := self.envs.step(actor(obs))).episodes:
+                break
+            obs = step.obs
+        return frames
+
+    def _frame(self) -> np.ndarray:
+        frame = self.envs.with_first(suites.render)
+        if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
+            raise ConfigError("A video needs an environment whose render() returns an RGB array.")
+        return frame.astype(np.uint8)

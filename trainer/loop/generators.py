@@ -1,0 +1,47 @@
+"""The process-wide random generators: torch's, which acting and updates use, and the two that
+environments and callbacks sometimes do.
+"""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def state_dict() -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    numpy = np.random.get_state(legacy=False)
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": cuda,
+        "numpy": numpy,
+        "python": random.getstate(),
+    }
+
+
+def load_state_dict(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+def seed(value: int) -> None:
+    torch.manual_seed(value)
+    np.random.seed(value)
+    random.seed(value)
+
+
+@contextlib.contextmanager
+def seeded(value: int) -> Iterator[None]:
+    """What happens inside neither depends on the generators' state nor changes it."""
+    before = state_dict()
+    seed(value)
+    try:
+        yield
+    finally:
+        load_state_dict(before)

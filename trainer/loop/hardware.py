@@ -1,0 +1,61 @@
+"""Choose the device and the number of threads."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import torch
+
+from trainer.accelerate.capture import Accelerator
+from trainer.envs.spec import EnvSpec
+from trainer.loop.settings import Settings
+from trainer.networks.observations import MIN_IMAGE_SIDE, image_order
+from trainer.run.errors import ConfigError
+from trainer.run.machine import usable_cores
+
+_MAX_THREADS = 8
+_PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
+
+
+def check_device(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise ConfigError(
+            f"The device is auto, cpu, cuda, cuda:N or mps, not '{name}'.", "train_rl.device"
+        )
+    number = int(name.partition(":")[2] or 0)
+    if (name.startswith("cuda") and number >= torch.cuda.device_count()) or (
+        name == "mps" and not torch.backends.mps.is_available()
+    ):
+        raise ConfigError(
+            f"Torch finds no device '{name}' here. Use --device=cpu.", "train_rl.device"
+        )
+
+
+def choose_accelerator(s: Settings, spec: EnvSpec) -> Accelerator:
+    """Small networks run faster replayed on the CPU than on a GPU, so only images go there."""
+    device = s.device
+    if device == "auto":
+        orders = ((leaf, image_order(leaf, spec.stacked)) for leaf in spec.observations)
+        has_images = any(
+            o and min(leaf.shape[a] for a in o[-2:]) >= MIN_IMAGE_SIDE for leaf, o in orders
+        )
+        device = "cuda" if has_images and torch.cuda.is_available() else "cpu"
+    return Accelerator(s.accelerate, s.num_threads or min(usable_cores(), _MAX_THREADS), device)
+
+
+def set_eager_threads(s: Settings, accelerator: Accelerator, policy: torch.nn.Module) -> None:
+    is_large = (
+        sum(parameter.numel() for parameter in policy.parameters()) >= _PARAMETERS_FOR_THREADS
+    )
+    torch.set_num_threads(accelerator.max_threads if is_large or s.num_threads else 1)
+
+
+@contextlib.contextmanager
+def own_threads() -> Iterator[None]:
+    """Start with one thread, and give the caller's setting back afterwards."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,70 @@
+"""Keep the running statistics of observations and rewards, once a cycle.
+
+The ring holds raw values and they are normalised when used, so old rows never go stale. Observation
+statistics move only after learning: an on-policy update sees the very policy that collected its data.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.algorithms.base import Algorithm
+from trainer.experience.returns import add_to_moments, running_returns
+from trainer.experience.ring import Experience
+
+_EPSILON, _REWARD_LIMIT = 1e-8, 10.0
+
+
+def _prior(size: int) -> np.ndarray:
+    """Counts, means and variances: a standard normal, with next to no weight."""
+    return np.repeat([[1e-4], [0.0], [1.0]], size, axis=1)
+
+
+class Normalization:
+    def __init__(self, algorithm: Algorithm, experience: Experience, rewards: bool) -> None:
+        self._algorithm, self._experience, self._scales_rewards = algorithm, experience, rewards
+        self._normalizer = algorithm.policy.normalizer
+        self._observations = {leaf.name: _prior(leaf.size) for leaf in self._normalizer.leaves}
+        self._returns, self._carried = _prior(1), np.zeros(experience.n_envs)
+
+    def before_learning(self) -> None:
+        """Rewards are divided by the deviation of the discounted return."""
+        if self._scales_rewards:
+            experience, indices = self._experience, self._new_indices()
+            reward, terminated, truncated = (
+                experience.column(name, indices).reshape(-1, experience.n_envs)
+                for name in ("reward", "terminated", "truncated")
+            )
+            returns = running_returns(
+                self._carried, reward, terminated | truncated, self._algorithm.gamma
+            )
+            add_to_moments(self._returns, returns.reshape(-1, 1))
+            experience.reward_scale = float(self._returns[2, 0] + _EPSILON) ** -0.5
+            experience.reward_limit = _REWARD_LIMIT
+
+    def after_learning(self) -> None:
+        for name, moments in self._observations.items():
+            rows = self._experience.column(name, self._new_indices())
+            add_to_moments(moments, rows.reshape(len(rows), -1).astype(np.float64))
+            mean, scale = self._normalizer.statistics(name)
+            mean.copy_(torch.from_numpy(moments[1].reshape(mean.shape)))
+            scale.copy_(torch.from_numpy((moments[2] + _EPSILON) ** -0.5).view(mean.shape))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "observations": self._observations,
+            "returns": self._returns,
+            "carried": self._carried,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_statistics(state)
+        self._carried = state["carried"]
+
+    def load_statistics(self, state: dict[str, Any]) -> None:
+        self._observations, self._returns = state["observations"], state["returns"]
+
+    def _new_indices(self) -> np.ndarray:
+        end = self._experience.end
+        return np.arange(end - self._algorithm.cycle_steps * self._experience.n_envs, end)

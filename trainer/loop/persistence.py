@@ -1,0 +1,183 @@
+"""Save a run's parts to its checkpoints, and bring them back."""
+
+import dataclasses
+import time
+from typing import Any
+
+import torch
+from absl import logging
+
+from trainer.envs.spec import EnvSpec
+from trainer.loop import generators
+from trainer.loop.environments import spec_differences
+from trainer.loop.parts import Parts
+from trainer.loop.saved_policy import find_checkpoint
+from trainer.run.checkpoints import Checkpoint, Checkpoints, checkpoint_name
+from trainer.run.errors import ConfigError, RunError
+
+_SECONDS_BETWEEN_CHECKPOINTS = 60
+
+
+@dataclasses.dataclass
+class Standing:
+    """Where the run stands, beyond its clock. Kept readable in each checkpoint's manifest."""
+
+    epoch_start: int = 0  # the step at which the current epoch began
+    stopped: bool = False  # by a callback
+    best: str | None = None  # a checkpoint's name
+    best_score: float | None = None
+    best_by: str = ""
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of the last epoch
+    log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+class Persistence:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._checkpoints = parts, Checkpoints(parts.folder)
+        self.standing, self.was_stretched = Standing(), False
+        self._segments: dict[str, str] = {}
+        self._saved_name, self._saved_time, self._saved_at = "", 0, time.monotonic()
+
+    @property
+    def name(self) -> str:
+        """Of a checkpoint saved now."""
+        beyond = self._parts.experience.end - self.standing.epoch_start
+        return checkpoint_name(self._parts.clock.epoch, beyond)
+
+    def is_due(self) -> bool:
+        if every := self._parts.settings.checkpoint_every:
+            return self._parts.clock.epoch % every == 0
+        return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
+
+    def note_if_best(self, metrics: dict[str, float]) -> bool:
+        s, standing = self._parts.settings, self.standing
+        if s.best_metric not in metrics:
+            return False
+        score, by = (
+            metrics[s.best_metric] * (1 if s.best_mode == "max" else -1),
+            f"{s.best_mode} {s.best_metric}",
+        )
+        if standing.best_score is None or standing.best_by != by or score > standing.best_score:
+            standing.best, standing.best_score, standing.best_by = self.name, score, by
+        return standing.best == self.name
+
+    def save(self) -> None:
+        if self.name == self._saved_name:
+            return
+        parts, experience, policy = (
+            self._parts,
+            self._parts.experience,
+            self._parts.algorithm.policy,
+        )
+        algorithm = parts.algorithm_state.state_dict()
+        for name, tensor in algorithm["modules"].items():
+            if not torch.isfinite(tensor).all():
+                raise RunError(
+                    f"{name} holds NaN or an infinity at environment step {experience.end:,}, so no "
+                    "checkpoint is written. Try a lower learning_rate, or normalisation."
+                )
+        segments = {
+            k: v for k, v in self._segments.items() if _last_row(k) >= experience.oldest_needed
+        }
+        for segment in experience.segments(since=self._saved_time):
+            segments |= self._checkpoints.add_segment(
+                f"{self.name}-rows-{segment['last']}".replace("+", "_"), segment
+            )
+        self._segments = segments
+        archives = {
+            "policy": {"description": policy.describe(), "weights": policy.state_dict()},
+            "training": {
+                "algorithm": algorithm,
+                "normalization": parts.normalization.state_dict(),
+                "collector": parts.collector.state_dict(),
+                "means": parts.algorithm.setup.means.state_dict(),
+                "callbacks": {k: c.state_dict() for k, c in _stateful(parts.callbacks).items()},
+                "generators": generators.state_dict(),
+            },
+        }
+        facts = dataclasses.asdict(self.standing) | {"clock": dataclasses.asdict(self._parts.clock)}
+        try:
+            self._checkpoints.save(self.name, facts, archives, self._segments)
+        except TypeError as error:
+            raise RunError(f"Cannot write a checkpoint: {error}") from None
+        self._checkpoints.prune(self._parts.settings.keep_checkpoints, self.standing.best)
+        self._mark_saved()
+
+    def has_checkpoints(self) -> bool:
+        return bool(self._checkpoints.names())
+
+    def find(self) -> Checkpoint | None:
+        return self._checkpoints.newest_whole(("policy", "training"), segments=True)
+
+    def read_standing(self, checkpoint: Checkpoint) -> None:
+        facts, clock = dict(checkpoint.facts), self._parts.clock
+        vars(clock).update(facts.pop("clock"))
+        self.standing, planned = Standing(**facts), clock.total_steps
+        self._parts.set_length(self.standing.epoch_start)
+        self.was_stretched = clock.total_steps != planned
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        parts, state = self._parts, checkpoint.read("training")
+        _require_fit(parts, checkpoint, f"The run in {parts.folder} cannot resume")
+        try:
+            parts.algorithm_state.load_state_dict(state["algorithm"])
+        except RuntimeError as error:
+            raise ConfigError(
+                f"The networks do not fit the run in {parts.folder}. {error}"
+            ) from None
+        for segment in checkpoint.read_segments():
+            parts.experience.load_segment(segment)
+        parts.normalization.load_state_dict(state["normalization"])
+        parts.algorithm.setup.means.load_state_dict(state["means"])
+        for key, callback in _stateful(parts.callbacks).items():
+            if key in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][key])
+        parts.collector.load_state_dict(state["collector"], parts.settings.restore_envs)
+        generators.load_state_dict(state["generators"])
+        self._segments = dict(checkpoint.segments)
+        self._checkpoints.discard_after(checkpoint.path.name)
+        self._mark_saved()
+
+    def _mark_saved(self) -> None:
+        self._saved_name, self._saved_time = self.name, self._parts.experience.time
+        self._saved_at = time.monotonic()
+
+
+def start_from(parts: Parts, other_run: Any) -> None:
+    """Take another run's weights and normalisers, and nothing else."""
+    checkpoint = find_checkpoint(other_run, "last", ("policy", "training"))
+    _require_fit(parts, checkpoint, f"--init_from={other_run} does not fit")
+    state = checkpoint.read("training")
+    parts.algorithm_state.load_weights(state["algorithm"])
+    parts.normalization.load_statistics(state["normalization"])
+    logging.info("Starting from the weights of %s.", checkpoint.path)
+
+
+def _require_fit(parts: Parts, checkpoint: Checkpoint, heading: str) -> None:
+    saved, own = checkpoint.read("policy"), parts.algorithm.policy
+    differences = spec_differences(parts.envs.spec, EnvSpec(saved["description"]["spec"]))
+    theirs, ours = saved["description"]["arguments"], own.describe()["arguments"]
+    for name in ("head", "hidden_sizes", "activation", "normalize", "keys", "memory"):
+        if theirs[name] != ours[name]:
+            differences.append(f"the policy's {name} is {ours[name]}, not {theirs[name]}")
+    shapes = [{k: x.shape for k, x in w.items()} for w in (saved["weights"], own.state_dict())]
+    if not differences and shapes[0] != shapes[1]:
+        name = min(k for k in shapes[0] | shapes[1] if shapes[0].get(k) != shapes[1].get(k))
+        differences.append(f"the policy's {name} has another shape, or is missing on one side")
+    if differences:
+        raise ConfigError(f"{heading}: here, " + "; ".join(differences) + ".")
+
+
+def _last_row(segment_name: str) -> int:
+    return int(segment_name.removesuffix(".safetensors").rpartition("-")[2])
+
+
+def _stateful(callbacks: list[Any]) -> dict[str, Any]:
+    """By class and rank within it, so that adding another callback does not shift the states."""
+    found: dict[str, Any] = {}
+    for callback in callbacks:
+        if hasattr(callback, "state_dict"):
+            key = type(callback).__name__
+            found[key + "'" * sum(other.rstrip("'") == key for other in found)] = callback
+    return found

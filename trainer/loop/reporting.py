@@ -1,0 +1,54 @@
+"""Everything that a run tells people: the terminal, metrics.jsonl and TensorBoard."""
+
+import shlex
+
+import numpy as np
+
+from trainer.loop.parts import Parts
+from trainer.run import dashboards
+from trainer.run.config.writing import EffectiveConfig
+from trainer.run.metrics import MetricsLog
+from trainer.run.progress import Progress, say
+
+_LAYOUT = {
+    "Episodes": {
+        "Return": [r"(train|eval)/episode_return"],
+        "Length": [r"(train|eval)/episode_length"],
+    },
+    "Speed": {"Steps per second": ["timing/fps"], "Seconds per epoch": [r"timing/.*_time"]},
+    "Learning": {"Losses": ["loss/.*"]},
+}
+_SHOWN = {"fps": "timing/fps", "return": "train/episode_return", "eval": "eval/episode_return"}
+
+
+class Reporter:
+    def __init__(
+        self, parts: Parts, config: EffectiveConfig, log_sizes: dict[str, int], step: int
+    ) -> None:
+        self._clock = parts.clock
+        self.log = MetricsLog(parts.folder, log_sizes, step)
+        if not log_sizes:
+            self.log.write_summary(dashboards.layout(_LAYOUT), 0)
+            self.log.write_summary(dashboards.hyperparameters(config.settings), 0)
+        self.log.write_summary(dashboards.code("config", config.text()), step and step + 1)
+        say(f"Training {type(parts.algorithm).__name__} on {parts.factory.name} in {parts.folder}")
+        say(f"Watch it with: tensorboard --logdir {shlex.quote(str(parts.folder))}")
+        self.progress = Progress(parts.experience.end, parts.clock.total_steps)
+        self._figures = dict.fromkeys(["fps", "return"], "-")
+
+    def end_epoch(self, metrics: dict[str, float]) -> None:
+        clock = self._clock
+        counters = {name: getattr(clock, name) for name in ("epoch", "env_steps", "gradient_steps")}
+        self.log.write(counters, dict(sorted(metrics.items())), clock.env_steps)
+        for name, tag in _SHOWN.items():
+            if tag in metrics:
+                value = metrics[tag]
+                self._figures[name] = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        self.progress.end_epoch(clock.epoch, clock.env_steps, self._figures)
+
+    def add_video(self, frames: list[np.ndarray], fps: float) -> None:
+        self.log.write_summary(dashboards.video("eval/video", frames, fps), self._clock.env_steps)
+
+    def close(self) -> None:
+        self.progress.close()
+        self.log.close()

@@ -1,0 +1,55 @@
+"""The parameters of `train_rl`. docs/configuration.md explains each."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from trainer.algorithms.ppo import PPO
+from trainer.envs.vector.subproc import SubprocVecEnv
+from trainer.run.settings import FIXED, Count, CountOrZero, Reference
+
+DEFAULT_TOTAL_STEPS = 500_000
+
+
+@dataclasses.dataclass
+class Settings:
+    output_dir: str | os.PathLike | None = None
+    _: dataclasses.KW_ONLY
+    env_name: Annotated[str | None, FIXED] = None
+    env_class: Annotated[Reference | None, FIXED] = None
+    env_kwargs: Annotated[dict | None, FIXED] = None
+    env_index_kwarg: Annotated[str | None, FIXED] = None
+    wrappers: Annotated[Sequence[Any], FIXED] = ()
+    vec_env_class: Reference = SubprocVecEnv
+    algorithm: Reference = PPO
+    n_envs: Annotated[Count, FIXED] = 8
+    seed: Annotated[CountOrZero, FIXED] = 0
+
+    steps_per_epoch: Count = 16_000
+    total_steps: Count | None = None
+    n_epochs: Count | None = None
+    normalize_observations: Annotated[bool, FIXED] = False
+    normalize_rewards: Annotated[bool, FIXED] = False
+
+    eval_every: CountOrZero = 5
+    eval_episodes: Count = 10
+    n_eval_envs: Count | None = None
+    eval_env_kwargs: dict | None = None
+    eval_wrappers: Sequence[Any] | None = None
+    eval_deterministic: bool = True
+    eval_max_steps: Count = 100_000
+    eval_video: bool = False
+    best_metric: str = "eval/episode_return"
+    best_mode: Literal["max", "min"] = "max"
+
+    checkpoint_every: Count | None = None
+    keep_checkpoints: Count = 2
+    restore_envs: bool = True
+    init_from: str | os.PathLike | None = None
+    callbacks: Sequence[Any] = ()
+
+    accelerate: bool = True
+    device: str = "auto"
+    num_threads: Count | None = None
+    import_paths: Sequence[str] = ()

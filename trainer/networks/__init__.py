@@ -1,0 +1,1 @@
+"""Policies, critics, encoders, action distributions and the flat optimiser."""

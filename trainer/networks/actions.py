@@ -1,0 +1,104 @@
+"""The three forms that a network's action takes, and their way to the packed one."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.envs.spec import EnvSpec
+from trainer.networks.distributions import masked, random_choice
+
+MAX_JOINT_ACTIONS = 4096
+_UNBOUNDED = 1e30  # Gymnasium's environments often write "no limit" as the largest float
+
+
+def is_continuous(spec: EnvSpec) -> bool:
+    return not spec.choices
+
+
+def is_enumerable(spec: EnvSpec) -> bool:
+    all_discrete = all(leaf.kind == "discrete" for leaf in spec.actions)
+    return spec.is_discrete or (all_discrete and math.prod(spec.choices) <= MAX_JOINT_ACTIONS)
+
+
+class Clipped(nn.Module):
+    """The packed action itself, which only has to be brought inside its limits."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__()
+        self.layout, self._has_box = spec.action_layout(), spec.action_size > len(spec.choices)
+        lows = [leaf.low * (leaf.kind == "box") for leaf in spec.actions]
+        highs = [leaf.high if leaf.kind == "box" else leaf.counts for leaf in spec.actions]
+        for name, bounds in (("low", lows), ("high", highs)):
+            joined = np.concatenate([np.ravel(bound).astype(np.float64) for bound in bounds])
+            self.register_buffer(name, torch.tensor(joined).float(), persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return action.clamp(self.low, self.high) if self._has_box else action
+
+
+class Scaled(Clipped):
+    """Box actions in [−1, 1]. An entry with no limit on a side is stretched by a logarithm there."""
+
+    centre: Tensor
+    reach: Tensor
+    open_below: Tensor
+    open_above: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__(spec)
+        below, above = self.low < -_UNBOUNDED, self.high > _UNBOUNDED
+        low, high = self.low.masked_fill(below, 0), self.high.masked_fill(above, 0)
+        closed = ~below & ~above
+        self._is_open = not closed.all()
+        for name, value in {
+            "centre": torch.where(closed, low / 2 + high / 2, low + high),
+            "reach": (high / 2 - low / 2) * closed,
+            "open_below": below.float(),
+            "open_above": above.float(),
+        }.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        packed = self.centre + self.reach * action
+        if self._is_open:  # which reaches about ±14
+            half = action.clamp(-1 + 1e-6, 1 - 1e-6) / 2
+            packed = (
+                packed + self.open_below * (0.5 + half).log() - self.open_above * (0.5 - half).log()
+            )
+        return super().forward(packed)
+
+    def random(self, n: int, mask: Tensor | None) -> Tensor:
+        return 2 * torch.rand(n, len(self.low), device=self.low.device) - 1
+
+
+class Enumerated(nn.Module):
+    """An index into all combinations of an action's discrete entries."""
+
+    table: Tensor
+    flags: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__()
+        self.layout: tuple[tuple[int, ...], np.dtype] = (), np.dtype(np.int64)
+        self.count, self._is_index = math.prod(spec.choices), spec.is_discrete
+        table = torch.tensor(list(itertools.product(*map(range, spec.choices))))
+        offsets = torch.tensor(np.cumsum([0, *spec.choices[:-1]]))
+        self.register_buffer("table", table.float(), persistent=False)
+        self.register_buffer("flags", (table + offsets).flatten(), persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return action if self._is_index else self.table.index_select(0, action)
+
+    def legal(self, mask: Tensor | None) -> Tensor | None:
+        if mask is None or self._is_index:
+            return mask
+        return mask.index_select(1, self.flags).unflatten(1, (self.count, -1)).all(2)
+
+    def random(self, n: int, mask: Tensor | None) -> Tensor:
+        return random_choice(masked(self.table.new_zeros(n, self.count), self.legal(mask)))

@@ -1,0 +1,115 @@
+"""Action distributions. `log_prob` and `entropy` give one number for each row of the batch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ILLEGAL = -1e8  # finite, so that 0 × its log-probability is 0
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+def one_hot(index: Tensor, n: int) -> Tensor:
+    return (index[..., None] == torch.arange(n, device=index.device)).float()
+
+
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else torch.where(mask, scores, ILLEGAL)
+
+
+def random_choice(logits: Tensor) -> Tensor:
+    """The Gumbel-max trick."""
+    return (logits - torch.empty_like(logits).exponential_().log()).argmax(-1)
+
+
+class Categorical:
+    """Over the last axis of [batch, options], or of [batch, entries, options] independently."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
+        self.log_probs = logits.log_softmax(-1)
+
+    def sample(self) -> Tensor:
+        return random_choice(self.logits)
+
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return (self.log_probs * one_hot(action, self.logits.shape[-1])).flatten(1).sum(1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).flatten(1).sum(1)
+
+    def support(self) -> tuple[Tensor | None, Tensor, Tensor | float]:
+        """For taking expectations: every action (None), with log-probabilities and weights."""
+        return None, self.log_probs, self.log_probs.exp()
+
+
+class Gaussian:
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
+
+    def sample(self) -> Tensor:
+        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        z = (action - self.mean) * (-self.log_std).exp()
+        return (-0.5 * z * z - (self.log_std + _HALF_LOG_TAU)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1).expand(len(self.mean))
+
+
+class SquashedGaussian:
+    """The tanh of a Gaussian."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
+
+    def sample(self) -> Tensor:
+        return self.support()[0]
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        u = action.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+        return self._log_prob(u, (u - self.mean) * (-self.log_std).exp()).squeeze(-1)
+
+    def support(self) -> tuple[Tensor, Tensor, float]:
+        """For taking expectations: one reparameterised sample, its [batch, 1] log-density, and 1."""
+        z = torch.randn_like(self.mean)
+        u = self.mean + self.log_std.exp() * z
+        return u.tanh(), self._log_prob(u, z), 1.0
+
+    def _log_prob(self, u: Tensor, z: Tensor) -> Tensor:
+        # log(1 − tanh²u) = 2 (log 2 − u − softplus(−2u)), which stays finite where tanh rounds to 1.
+        rest = 2 * (u + F.softplus(-2 * u)) - self.log_std - 0.5 * z * z
+        return (rest - (_HALF_LOG_TAU + 2 * math.log(2))).sum(-1, keepdim=True)
+
+
+class Product:
+    """Independent distributions over consecutive entries of a float action vector."""
+
+    def __init__(self, parts: Sequence[Any], widths: Sequence[int]) -> None:
+        self.parts, self.widths = parts, list(widths)
+
+    def sample(self) -> Tensor:
+        return torch.cat([part.sample().float() for part in self.parts], 1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([part.mode().float() for part in self.parts], 1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        pairs = zip(self.parts, action.split(self.widths, 1), strict=True)
+        return torch.stack([part.log_prob(entries) for part, entries in pairs]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)

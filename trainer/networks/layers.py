@@ -1,0 +1,93 @@
+"""Building blocks: perceptrons, stacked ensembles and noisy layers."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu", "mish"]
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "leaky_relu": nn.LeakyReLU,
+    "mish": nn.Mish,
+}
+
+
+def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
+    """Linear layers between consecutive sizes, each followed by the activation."""
+    linear = map(nn.Linear, sizes, sizes[1:])
+    return nn.Sequential(*(layer for one in linear for layer in (one, ACTIVATIONS[activation]())))
+
+
+def init_orthogonal(module: nn.Module, gain: float) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.requires_grad:
+            nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def _uniform(shape: tuple[int, ...], fan_in: int) -> nn.Parameter:
+    """As nn.Linear starts."""
+    return nn.Parameter((2 * torch.rand(shape) - 1) / math.sqrt(fan_in))
+
+
+class Ensemble(nn.Module):
+    """`n` perceptrons as one stack of weights: [batch, in] to [n, batch, out].
+
+    With `dropout` and `layer_norm`, a hidden layer is linear, dropout, norm, activation (DroQ).
+    Dropout is always on, in target networks too, where it stands in for a larger ensemble.
+    """
+
+    def __init__(
+        self, n: int, sizes: Sequence[int], activation: str, dropout: float, layer_norm: bool
+    ) -> None:
+        super().__init__()
+        pairs, normed = list(zip(sizes, sizes[1:], strict=False)), sizes[1:-1] if layer_norm else []
+        self.weights = nn.ParameterList(_uniform((n, a, b), a) for a, b in pairs)
+        self.biases = nn.ParameterList(_uniform((n, 1, b), a) for a, b in pairs)
+        self.gains = nn.ParameterList(torch.ones(n, 1, size) for size in normed)
+        self.shifts = nn.ParameterList(torch.zeros(n, 1, size) for size in normed)
+        self.activation, self.dropout = ACTIVATIONS[activation](), dropout
+
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        def of(stack: Tensor) -> Tensor:
+            return stack if members is None else stack.index_select(0, members)
+
+        x = x.expand(len(self.weights[0] if members is None else members), *x.shape)
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = torch.baddbmm(of(bias), x, of(weight))
+            if layer < len(self.weights) - 1:
+                if self.dropout:
+                    x = x * ((torch.rand_like(x) >= self.dropout) / (1 - self.dropout))
+                if self.gains:
+                    x = F.layer_norm(x, x.shape[-1:]) * of(self.gains[layer]) + of(
+                        self.shifts[layer]
+                    )
+                x = self.activation(x)
+        return x
+
+
+class NoisyLinear(nn.Module):
+    """Factorised Gaussian noise on the weights (Fortunato et al., 2018)."""
+
+    def __init__(self, inputs: int, outputs: int, sigma: float = 0.5) -> None:
+        super().__init__()
+        self.mean = nn.Linear(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma / math.sqrt(inputs)))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma / math.sqrt(inputs)))
+
+    def forward(self, x: Tensor, rows: int = 0) -> Tensor:
+        """`rows` independent draws: 0 for the mean weights, 1 for one draw shared by the batch."""
+        if not rows:
+            return self.mean(x)
+        draw = torch.randn(rows, sum(self.weight_sigma.shape), device=x.device)
+        outer, inner = (draw.sign() * draw.abs().sqrt()).split(list(self.weight_sigma.shape), 1)
+        return self.mean(x) + F.linear(x * inner, self.weight_sigma, self.bias_sigma) * outer

@@ -1,0 +1,53 @@
+"""Recurrent cells whose whole state is one [batch, size] tensor, zero at an episode's start."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+MEMORY = "memory"  # The state that a step began with is stored as one more observation leaf.
+
+
+class Sequences(NamedTuple):
+    """Says that a batch of observations is [length, sequence], flattened."""
+
+    length: int
+    rows: Any  # those of it for which outputs are wanted
+
+
+class Memory(nn.Module):
+    def __init__(self, kind: str, inputs: int, size: int) -> None:
+        super().__init__()
+        self.size, self._is_lstm = size, kind == "lstm"
+        self.state_size, gates = (2 * size, 4) if self._is_lstm else (size, 3)
+        self.from_input, self.from_state = (
+            nn.Linear(inputs, gates * size),
+            nn.Linear(size, gates * size),
+        )
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -(size**-0.5), size**-0.5)
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step: the output, and the next state."""
+        parts = self._cell(self.from_input(x), state.split(self.size, 1))
+        return parts[0], torch.cat(parts, 1)
+
+    def unroll(self, x: Tensor, stored: Tensor, sequences: Sequences) -> Tensor:
+        """Start from the stored first states. A stored state of zero marks a new episode."""
+        stored = stored.unflatten(0, (sequences.length, -1))
+        continues = stored.abs().sum(2, keepdim=True).sign()
+        parts, outputs = stored[0].split(self.size, 1), []
+        for t, inputs in enumerate(self.from_input(x).unflatten(0, (sequences.length, -1))):
+            parts = self._cell(inputs, tuple(part * continues[t] for part in parts))
+            outputs.append(parts[0])
+        return torch.cat(outputs)
+
+    def _cell(self, inputs: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        recurrent = self.from_state(state[0])
+        if self._is_lstm:
+            write, keep, candidate, show = (inputs + recurrent).chunk(4, 1)
+            cell = keep.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
+            return show.sigmoid() * cell.tanh(), cell
+        (r1, z1, n1), (r2, z2, n2) = inputs.chunk(3, 1), recurrent.chunk(3, 1)
+        candidate = (n1 + (r1 + r2).sigmoid() * n2).tanh()
+        return (candidate + (z1 + z2).sigmoid() * (state[0] - candidate),)

@@ -1,0 +1,1 @@
+"""Configuration, checkpoints, metrics, progress and signals. Knows nothing of RL."""

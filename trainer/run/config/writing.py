@@ -1,0 +1,149 @@
+"""Write down every setting in effect, as gin text that repeats the run."""
+
+import functools
+import inspect
+import math
+import numbers
+import os
+import re
+from typing import Any
+
+from trainer.run.config import registry
+from trainer.run.schedules import Ramp
+from trainer.run.settings import FIXED, convert, has_mark
+
+_UNWRITABLE = "<"  # starts the text of an object that gin cannot express
+
+
+class EffectiveConfig:
+    """Gin's own operative config leaves out what callers pass and what only workers read."""
+
+    def __init__(self) -> None:
+        self.settings: dict[str, str] = {}  # 'PPO.gamma' -> '0.99'
+        self.fixed: set[str] = set()  # those marked FIXED, and all that they refer to
+        self.modules = set(registry.imported_modules())  # that define the references
+        self._added: set[registry.Key] = set()
+        self._scoped = registry.scoped_references()
+        self._inside_fixed = False
+
+    def add_call(self, target: Any, arguments: dict[str, Any]) -> None:
+        """Record the arguments that a configurable got, and whatever they refer to."""
+        configurable = registry.configurable_of(target)
+        self._added.add(("", configurable.selector))
+        bound = registry.bindings().get(("", configurable.selector), {})
+        for name, value in arguments.items():
+            # An object cannot be turned back into the call that made it, but its binding can.
+            made = any(getattr(item, "evaluate", False) for item in registry.walk(bound.get(name)))
+            self._set([], configurable, name, bound[name] if made else value)
+
+    def add_user_bindings(self) -> None:
+        """The user's own configurables may be called from anywhere, so all their bindings count."""
+        for scope, selector in list(registry.bindings()):
+            configurable = registry.matching(selector)[0]
+            unused = registry.is_network(configurable) and not registry.was_called(scope, selector)
+            if not registry.is_ours(configurable) and not unused:
+                self._add(scope.split("/") if scope else [], configurable, defaults=False)
+
+    def text(self) -> str:
+        lines = [f"import {module}" for module in sorted(self.modules)]
+        owner = None
+        for key, value in sorted(self.settings.items(), key=lambda s: (s[0][:9] != "train_rl.", s)):
+            if owner != (owner := key.rpartition(".")[0]):
+                lines.append("")
+            comment = "# Given from Python: " if _holds_unwritable(value) else ""
+            lines.append(f"{comment}{key} = {value}")
+        return "\n".join(lines).lstrip() + "\n"
+
+    def _name(self, configurable: Any) -> str:
+        module = configurable.wrapped.__module__
+        if not registry.is_ours(configurable) and module != "__main__":
+            self.modules.add(module)
+        return registry.short_name(configurable)
+
+    def _add(
+        self, scopes: list[str], configurable: Any, defaults: bool = True, **given: Any
+    ) -> None:
+        key = ("/".join(scopes), configurable.selector)
+        if key in self._added:
+            return
+        self._added.add(key)
+        values = {
+            name: parameter.default
+            for name, parameter in registry.parameters(configurable).items()
+            # A default of the user's may be overridden by its caller, or be a sentinel.
+            if defaults
+            and parameter.default is not parameter.empty
+            and (registry.is_ours(configurable) or _is_literal(parameter.default))
+        }
+        for depth in range(len(scopes) + 1):
+            values |= registry.bindings().get(("/".join(scopes[:depth]), configurable.selector), {})
+        for name, value in (values | given).items():
+            self._set(scopes, configurable, name, value)
+
+    def _set(self, scopes: list[str], configurable: Any, name: str, value: Any) -> None:
+        setting = f"{'/'.join([*scopes, self._name(configurable)])}.{name}"
+        annotation = getattr(registry.parameters(configurable).get(name), "annotation", None)
+        while key := registry.macro_key(value):
+            value = registry.bindings()[key]["value"]
+        if registry.is_checked(configurable):  # One spelling for each value: 1e3 is 1000.
+            value = convert(value, annotation, setting) if _is_literal(value) else value
+            value = list(value) if isinstance(value, tuple) else value
+        outer = self._inside_fixed
+        self._inside_fixed = outer or has_mark(annotation, FIXED)
+        self.settings[setting] = self._format(value, name)
+        if self._inside_fixed:
+            self.fixed.add(setting)
+        self._inside_fixed = outer
+
+    def _format(self, value: Any, parameter: str) -> str:
+        value = self._scoped.get(id(value), value)
+        if key := registry.macro_key(value):
+            return self._format(registry.bindings()[key]["value"], parameter)
+        if isinstance(value, registry.Reference):
+            if value.configurable.selector == "gin.constant":
+                return repr(value)
+            return self._reference(value.scopes, value.configurable) + "()" * value.evaluate
+        if isinstance(value, dict):
+            pairs = ([self._format(part, parameter) for part in item] for item in value.items())
+            return "{" + ", ".join(sorted(map(": ".join, pairs))) + "}"
+        if isinstance(value, list | tuple):
+            items = ", ".join(self._format(item, parameter) for item in value)
+            return (
+                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            )
+        if isinstance(value, os.PathLike):
+            return repr(os.fspath(value))
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)
+            return repr(number).replace("inf", "1e999") if not math.isnan(number) else "<nan>"
+        if _is_literal(value):
+            return repr(value)
+        return self._format_object(value, parameter)
+
+    def _format_object(self, value: Any, parameter: str) -> str:
+        if isinstance(value, Ramp):
+            given = {"start": value.start, "end": value.end, "steps": value.steps}
+            shape = registry.matching(f"trainer.{value.shape}")[0]
+            return self._reference([parameter], shape, **given) + "()"
+        target, given = value, {}
+        if isinstance(value, functools.partial) and not value.args:
+            target, given = value.func, value.keywords
+        if configurable := registry.configurable_of(target):
+            return self._reference([], configurable, **given)
+        if inspect.isclass(value) and value.__module__ != "__main__":
+            return repr(f"{value.__module__}:{value.__qualname__}")
+        return f"{_UNWRITABLE}{getattr(target, '__qualname__', type(target).__qualname__)}>"
+
+    def _reference(self, scopes: list[str], configurable: Any, /, **given: Any) -> str:
+        self._add(scopes, configurable, **given)
+        return "@" + "/".join([*scopes, self._name(configurable)])
+
+
+def _is_literal(value: Any) -> bool:
+    return all(
+        type(item) in (bool, int, float, str, bytes, type(None)) for item in registry.walk(value)
+    )
+
+
+def _holds_unwritable(text: str) -> bool:
+    return _UNWRITABLE in re.sub(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""", "", text)

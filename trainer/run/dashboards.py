@@ -1,0 +1,55 @@
+"""TensorBoard summaries other than scalars: the layout, text, hparams and videos."""
+
+import io
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from tensorboard.compat.proto import tensor_pb2, types_pb2
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.hparams import summary_v2 as hparams
+
+
+def layout(categories: dict[str, dict[str, list[str]]]) -> Summary:
+    """For the Custom Scalars tab: {category: {chart: [tag patterns]}}."""
+    described = layout_pb2.Layout()
+    for title, charts in categories.items():
+        category = described.category.add(title=title)
+        for name, tags in charts.items():
+            category.chart.add(title=name).multiline.tag.extend(tags)
+    return _string("custom_scalars__config__", "custom_scalars", described.SerializeToString())
+
+
+def code(tag: str, text: str) -> Summary:
+    """The Text tab renders Markdown. Indenting makes every line literal."""
+    return _string(tag, "text", re.sub(r"(?m)^", "    ", text).encode())
+
+
+def hyperparameters(settings: dict[str, str]) -> Summary:
+    def typed(text: str) -> float | str:
+        return float(text) if re.fullmatch(r"-?[\d.]+(e-?\d\d?)?", text) else text
+
+    return hparams.hparams_pb({name: typed(text) for name, text in settings.items()})
+
+
+def video(tag: str, frames: Sequence[np.ndarray], fps: float) -> Summary:
+    height, width = frames[0].shape[:2]
+    image = Summary.Image(height=height, width=width, encoded_image_string=gif(frames, fps))
+    return Summary(value=[Summary.Value(tag=tag, image=image)])
+
+
+def gif(frames: Sequence[np.ndarray], fps: float) -> bytes:
+    from PIL import Image
+
+    first, *rest = (Image.fromarray(frame) for frame in frames)
+    file = io.BytesIO()
+    # Browsers slow down any frame shorter than 20 ms.
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=max(1000 / fps, 20), loop=0)
+    return file.getvalue()
+
+
+def _string(tag: str, plugin: str, content: bytes) -> Summary:
+    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[content])
+    metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name=plugin))
+    return Summary(value=[Summary.Value(tag=tag, tensor=tensor, metadata=metadata)])

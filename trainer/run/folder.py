@@ -1,0 +1,62 @@
+"""Choose a run's folder, and hold it against other trainers."""
+
+import contextlib
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from trainer.run.errors import ConfigError
+
+CONFIG_FILE = "config.gin"
+CONFIG_HEADER = "# Every setting of this run, written by rl-trainer.\n"
+_LOCK_FILE = ".lock"
+_OUR_FILES = (CONFIG_FILE, "metrics.jsonl", "checkpoints", "events.out.tfevents.*")
+
+
+def new_folder_name(label: str) -> Path:
+    stem = f"{re.sub(r'[^A-Za-z0-9.-]+', '_', label)}_{time.strftime('%Y%m%d_%H%M%S')}"
+    names = (Path("runs", stem + (f"_{n}" if n > 1 else "")) for n in itertools.count(1))
+    return next(path for path in names if not path.exists())
+
+
+def holds_a_run(path: Path) -> bool:
+    """Refuses a folder in which a run would overwrite what it did not write."""
+    try:
+        existing = next(parent for parent in (path, *path.absolute().parents) if parent.exists())
+        if not existing.is_dir():
+            raise ConfigError(f"--output_dir: {existing} is a file, not a folder.")
+        found = [file.name for pattern in _OUR_FILES for file in path.glob(pattern)]
+        ours = any(path.glob("checkpoints/epoch-*/checkpoint.json")) or (
+            CONFIG_FILE in found
+            and (path / CONFIG_FILE).read_bytes().startswith(CONFIG_HEADER.encode())
+        )
+    except OSError as error:
+        raise ConfigError(f"--output_dir: cannot use {path} ({error.strerror}).") from None
+    if found and not ours:
+        raise ConfigError(
+            f"--output_dir: {path} holds '{found[0]}', which rl-trainer did not write and would "
+            "overwrite. Choose another folder."
+        )
+    return ours
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Create the folder and lock it. The system drops the lock when its holder dies."""
+    lock = filelock.FileLock(path / _LOCK_FILE, timeout=0)
+    try:
+        os.makedirs(path, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise ConfigError(f"--output_dir: another trainer is running in {path}.") from None
+    except OSError as error:
+        raise ConfigError(f"--output_dir: cannot write in {path} ({error.strerror}).") from None
+    try:
+        yield
+    finally:
+        lock.release()

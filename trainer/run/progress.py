@@ -1,0 +1,47 @@
+"""What the terminal shows: a bar, or one plain line an epoch when output is redirected."""
+
+import contextlib
+import sys
+import time
+
+from tqdm import tqdm
+
+
+class Progress:
+    def __init__(self, steps: int, total_steps: int) -> None:
+        self._total, self._first_steps, self._started = total_steps, steps, time.monotonic()
+        self._bar = None
+        if sys.stdout.isatty():
+            self._bar = tqdm(
+                total=total_steps,
+                initial=steps,
+                file=sys.stdout,
+                unit_scale=True,
+                dynamic_ncols=True,
+                bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps{postfix}, "
+                "{remaining} left",
+            )
+
+    def advance(self, steps: int) -> None:
+        if self._bar is not None:
+            self._bar.update(min(steps, self._total) - self._bar.n)
+
+    def end_epoch(self, epoch: int, steps: int, figures: dict[str, str]) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(", ".join(f"{name} {text}" for name, text in figures.items()))
+            return
+        rate = (steps - self._first_steps) / (time.monotonic() - self._started)
+        left = tqdm.format_interval(max(self._total - steps, 0) / rate if rate else 0)
+        shown = "  ".join(f"{name} {text}" for name, text in figures.items())
+        say(f"epoch {epoch}  steps {steps:,}/{self._total:,}  {shown}  {left} left")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def say(line: str) -> None:
+    """Print above the bar. A reader that has gone away, such as `head`, does not end the run."""
+    with contextlib.suppress(BrokenPipeError):
+        tqdm.write(line, file=sys.stdout)
+        sys.stdout.flush()

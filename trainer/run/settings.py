@@ -1,0 +1,151 @@
+"""Types for settings. One annotation documents a setting, checks it and converts it."""
+
+import collections.abc
+import dataclasses
+import functools
+import inspect
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+from trainer.run import references
+from trainer.run.errors import ConfigError, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = math.inf
+    above: bool = False  # `low` itself is excluded
+
+    def __contains__(self, value: float) -> bool:
+        return (value > self.low if self.above else value >= self.low) and value <= self.high
+
+    def __str__(self) -> str:
+        low = f"above {self.low}" if self.above else f"at least {self.low}"
+        return low if self.high == math.inf else f"{low} and at most {self.high}"
+
+
+SCHEDULABLE = "may be a schedule"
+FIXED = "cannot change when a run resumes"
+
+Count = Annotated[int, Range(1)]
+CountOrZero = Annotated[int, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+Positive = Annotated[float, Range(0, above=True)]
+NonNegative = Annotated[float, Range(0)]
+# Given as a number or a schedule; inside an algorithm, a number or a tensor with no axes.
+Scheduled = Annotated[Any, Range(0), SCHEDULABLE]
+
+Reference = Callable[..., Any]  # from gin, @Name or 'module:Name'
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NOUNS = {
+    bool: "True or False, without quotes",
+    int: "a whole number",
+    float: "a number",
+    str: "text in quotes",
+    os.PathLike: "a path",
+    dict: "a dict such as {'name': 1}",
+    collections.abc.Sequence: "a list",
+    collections.abc.Callable: "a class or function, as @Name or 'module:Name'",
+    type(None): "None",
+}
+
+
+def checked(fn: _Function, owner: str | None = None) -> _Function:
+    """Make `fn` check and convert its arguments by their annotations."""
+    signature = inspect.signature(fn)
+    owner = owner or fn.__qualname__.removesuffix(".__init__")
+
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        for name, value in bound.arguments.items():
+            annotation = signature.parameters[name].annotation
+            bound.arguments[name] = convert(value, annotation, f"{owner}.{name}")
+        return fn(*bound.args, **bound.kwargs)
+
+    wrapper.__signature__ = signature  # type: ignore[attr-defined]
+    wrapper.is_checked = True  # type: ignore[attr-defined]
+    return typing.cast(_Function, wrapper)
+
+
+def has_mark(annotation: Any, mark: str) -> bool:
+    return any(part == mark or has_mark(part, mark) for part in typing.get_args(annotation))
+
+
+def convert(value: Any, annotation: Any, setting: str) -> Any:
+    """`value` as the annotated type (1e6 is a fine count), or a ConfigError."""
+    try:
+        return _convert(value, annotation, setting)
+    except _MismatchError:
+        message = f"{setting} must be {_describe(annotation)}, not {value!r}."
+        if isinstance(value, str):
+            message += suggestion(value, _words(annotation))
+        elif inspect.isclass(value):
+            message += f" To pass an instance, write @{value.__name__}()."
+        raise ConfigError(message, setting) from None
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _convert(value: Any, annotation: Any, setting: str) -> Any:
+    origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is Annotated:
+        if SCHEDULABLE in parts and callable(value) and not inspect.isclass(value):
+            return value
+        value = _convert(value, float if SCHEDULABLE in parts else parts[0], setting)
+        fits = all(value in part for part in parts if isinstance(part, Range))
+    elif origin in (typing.Union, types.UnionType):
+        for option in parts:
+            try:
+                return _convert(value, option, setting)
+            except _MismatchError:
+                continue
+        fits = False
+    elif origin is Literal:
+        fits = value in parts
+    elif origin in (int, float):
+        fits = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        fits = fits and not math.isnan(value) and (origin is float or value % 1 == 0)
+        value = origin(value) if fits else value
+    elif origin is collections.abc.Sequence:
+        fits = isinstance(value, list | tuple)
+        value = tuple(_convert(item, parts[0], setting) for item in value) if fits else value
+    elif origin is collections.abc.Callable:
+        value = references.load(value, setting) if isinstance(value, str) else value
+        fits = callable(value)
+    else:
+        fits = origin not in _NOUNS or isinstance(value, origin)
+    if not fits:
+        raise _MismatchError
+    return value
+
+
+def _describe(annotation: Any) -> str:
+    origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is Annotated:
+        noun = _describe(float if SCHEDULABLE in parts else parts[0])
+        noun += "".join(f" ({part})" for part in parts if isinstance(part, Range))
+        return noun + " or a schedule such as @linear()" * (SCHEDULABLE in parts)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_describe, parts))
+    if origin is Literal:
+        return " or ".join(map(repr, parts))
+    if origin is collections.abc.Sequence and parts[0] is not Any:
+        return f"a list whose items are each {_describe(parts[0])}"
+    return _NOUNS.get(origin, "a value")
+
+
+def _words(annotation: Any) -> list[str]:
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Literal:
+        return list(parts)
+    return [word for part in parts for word in _words(part)]
