@@ -124,7 +124,7 @@ class Captured:
             if not replay_agrees(graph.replay, recording, graph.run_eagerly):
                 return f"its replay differs from eager torch at call {graph.calls}"
         except ImportError as error:
-            return f"ONNX Runtime is not usable ({error}); pip install onnx onnxruntime"
+            return f"ONNX Runtime is not usable ({error}); pip install onnxruntime"
         except UnsupportedError as error:
             return f"replay does not support {error}"
         except Exception as error:  # the runtime's errors share no narrower base

@@ -11,7 +11,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
-_OPSET, _IR_VERSION = 20, 9  # left to itself, onnx picks versions newer than the runtime loads
+_FOLDED: dict[str, Any] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
 class UnsupportedError(Exception):
@@ -46,7 +46,7 @@ class Value:
             return self
         if self.data is not None:
             return self.graph.constant(self.data.astype(dtype))
-        return self.apply("Cast", dtype=dtype, to=_element_type(dtype))
+        return self.apply("Cast", dtype=dtype, to=dtype)
 
     def reshape(self, shape: Sequence[int]) -> Value:
         source, shape = self.inputs[0] if self.op == "Reshape" else self, tuple(shape)
@@ -58,6 +58,10 @@ class Value:
             return self.graph.constant(source.data.reshape(shape))
         if source.op == "Expand" and source.inputs[0].size == 1:
             return source.inputs[0].reshape(()).expand(shape)
+        if source.op.startswith("Reduce") and "keepdims" not in source.attributes:
+            axes = source.inputs[1].data.tolist()  # type: ignore[union-attr]
+            if shape == tuple(n for axis, n in enumerate(source.shape) if axis not in axes):
+                return self.graph.node(source.op, *source.inputs, shape=shape, keepdims=0)
         return self.graph.node("Reshape", source, self.graph.ints(shape), shape=shape, allowzero=1)
 
     def expand(self, shape: Sequence[int]) -> Value:
@@ -103,17 +107,30 @@ class Value:
     def equals(self, other: Any) -> Value:
         return self.apply("Equal", other, dtype=BOOL)
 
-    def _is_one(self) -> bool:
-        return self.data is not None and self.shape == () and bool(self.data == 1)
+    def _number(self) -> Any:
+        """The one value of a constant that has it everywhere, or None."""
+        data = self.unexpanded().data
+        return data.item() if data is not None and data.size == 1 else None
 
     def __mul__(self, other: Any) -> Value:
         other = self.graph.value(other, self.dtype)
-        for one, rest in ((self, other), (other, self)):
-            if one.unexpanded()._is_one():
-                return rest.expand(np.broadcast_shapes(one.shape, rest.shape))
+        shape = np.broadcast_shapes(self.shape, other.shape)
+        for constant, rest in ((other, self), (self, other)):
+            if (factor := constant._number()) is not None:
+                rest = rest.unexpanded()
+                if rest.op == "Mul" and (earlier := rest.inputs[1]._number()) is not None:
+                    rest, factor = rest.inputs[0], factor * earlier
+                return (rest if factor == 1 else rest.apply("Mul", factor)).expand(shape)
         return self.apply("Mul", other)
 
+    def _negated(self) -> Value | None:
+        return self.inputs[0] if self.op == "Mul" and self.inputs[1]._number() == -1 else None
+
     def __add__(self, other: Any) -> Value:
+        other = self.graph.value(other, self.dtype)
+        for term, rest in ((other, self), (self, other)):
+            if positive := term._negated():
+                return rest - positive
         return self.apply("Add", other)
 
     def __sub__(self, other: Any) -> Value:
@@ -129,7 +146,7 @@ class Value:
         return self.graph.value(other, self.dtype) / self
 
     def __neg__(self) -> Value:
-        return self.apply("Neg")
+        return self * -1
 
     def __invert__(self) -> Value:
         return self.apply("Not")
@@ -149,6 +166,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._values: dict[Any, Value] = {}
+        self._outputs: set[Value] = set()
 
     def input(self, shape: Shape, dtype: np.dtype) -> Value:
         return self._intern(object(), "input", (), {}, shape, dtype)
@@ -172,11 +190,39 @@ class Graph:
         return self._intern(key, op, inputs, attrs, shape, dtype or inputs[0].dtype)
 
     def elementwise(self, op: str, operands: list[Value], dtype: np.dtype, **attrs: Any) -> Value:
-        """Operators broadcast by themselves, so any expansion moves after the node."""
+        """Operators broadcast by themselves, so any expansion moves after the node. So does a
+        reshape that all operands share, where it often cancels another.
+        """
+        arrays = [x for x in operands if x.shape]
+        if arrays and all(x.op == "Reshape" for x in arrays):
+            first = arrays[0]
+            if all(
+                (x.shape, x.inputs[0].shape) == (first.shape, first.inputs[0].shape) for x in arrays
+            ):
+                inner = [x.inputs[0] if x.shape else x for x in operands]
+                return self.elementwise(op, inner, dtype, **attrs).reshape(first.shape)
         small = [operand.unexpanded() for operand in operands]
+        if op in _FOLDED and dtype.kind == "f" and all(x.data is not None for x in small):
+            with np.errstate(all="ignore"):
+                folded = self.constant(np.asarray(_FOLDED[op](*(x.data for x in small))))
+            return folded.expand(np.broadcast_shapes(*(operand.shape for operand in operands)))
         shape = np.broadcast_shapes(*(operand.shape for operand in small))
+        small = [self._spread(operand, shape) for operand in small]
         result = self.node(op, *small, shape=shape, dtype=dtype, **attrs)
         return result.expand(np.broadcast_shapes(*(operand.shape for operand in operands)))
+
+    def _spread(self, x: Value, shape: Shape) -> Value:
+        """The runtime broadcasts row by row, so over many short rows a copy made first is faster.
+
+        A Spread is an Expand that `unexpanded` leaves in place.
+        """
+        size = math.prod(shape)
+        if x.size in (1, size) or shape[-1] > 64 or size < 64 * shape[-1] or x.dtype != np.float32:
+            return x
+        if x.shape == (*shape[:-1], 1):
+            ones = self.constant(np.ones((1, shape[-1]), x.dtype))
+            return self.node("MatMul", x, ones, shape=shape)
+        return self.node("Spread", x, self.ints(shape), shape=shape) if x.shape[-1] > 1 else x
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
@@ -186,7 +232,10 @@ class Graph:
         return self.node("Concat", *parts, shape=tuple(shape), axis=axis)
 
     def output(self, value: Value) -> Value:
-        """A node of its own for `value`, so that it can be bound to a buffer."""
+        """A node for `value` that no other output has, so that it can be bound to a buffer."""
+        if value.inputs and value not in self._outputs:
+            self._outputs.add(value)
+            return value
         return self._intern(object(), "Identity", (value,), {}, value.shape, value.dtype)
 
     def needed(self, outputs: Sequence[Value]) -> list[Value]:
@@ -197,39 +246,7 @@ class Graph:
                 live.update(value.inputs)
         return [value for value in self._values.values() if value in live]
 
-    def serialize(self, outputs: Sequence[Value]) -> bytes:
-        from onnx import helper, numpy_helper
-
-        def declare(value: Value) -> Any:
-            return helper.make_tensor_value_info(
-                value.name, _element_type(value.dtype), value.shape
-            )
-
-        inputs, constants, nodes = [], [], []
-        for value in self.needed(outputs):
-            if value.op == "input":
-                inputs.append(declare(value))
-            elif value.data is not None:
-                constants.append(numpy_helper.from_array(value.data, value.name))
-            else:
-                attributes = dict(value.attributes)
-                # `output=(i, n)` takes the i-th of an operator's n results.
-                index, count = attributes.pop("output", (0, 1))
-                results = [value.name + ("" if i == index else f"_{i}") for i in range(count)]
-                operands = [operand.name for operand in value.inputs]
-                nodes.append(helper.make_node(value.op, operands, results, **attributes))
-        graph = helper.make_graph(nodes, "replay", inputs, list(map(declare, outputs)), constants)
-        opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid("com.microsoft", 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-        return model.SerializeToString()
-
     def _intern(self, key: Any, *fields: Any) -> Value:
         if key not in self._values:
             self._values[key] = Value(self, f"v{len(self._values)}", *fields)
         return self._values[key]
-
-
-def _element_type(dtype: np.dtype) -> int:
-    from onnx import helper
-
-    return helper.np_dtype_to_tensor_dtype(dtype)

@@ -5,7 +5,9 @@ import os
 from typing import Any
 
 import numpy as np
+import torch
 
+from trainer.accelerate.encoding import encode_model
 from trainer.accelerate.graph import UnsupportedError, Value
 from trainer.accelerate.lowering import Lowered
 from trainer.accelerate.nests import map_nest
@@ -55,7 +57,7 @@ class Replay:
 
         values = graph.needed(list(outputs))
         threads = max_threads if sum(map(_work, values)) >= _WORK_FOR_THREADS else 1
-        self._session = _session(runtime, graph.serialize(list(outputs)), threads)
+        self._session = _session(runtime, encode_model(graph, list(outputs)), threads)
         self._binding = self._session.io_binding()
         inputs = {v: storages.inputs[v].numpy() for v in values if v.op == "input"}
         for bind, buffers in (
@@ -70,7 +72,13 @@ class Replay:
     def __call__(self) -> Any:
         for draw in self._draws:
             draw()
-        self._session.run_with_iobinding(self._binding)
+        # Adam's moments for dead units decay through the denormal range, where arithmetic is many
+        # times slower. The mode is per thread, and environments in this thread must not see it.
+        torch.set_flush_denormal(True)
+        try:
+            self._session.run_with_iobinding(self._binding)
+        finally:
+            torch.set_flush_denormal(False)
         for memory, new in self._copy_back:
             memory[:] = new
         return None if self._result is None else map_nest(_handed_out, self._result)
@@ -95,4 +103,8 @@ def _session(runtime: Any, model: bytes, threads: int) -> Any:
     options.log_severity_level = 4  # failures reach us as exceptions
     # Environment workers need the cores as soon as a replay ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")  # for its own threads
+    try:
+        return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    finally:
+        torch.set_flush_denormal(False)  # it sets this thread's mode too

@@ -51,7 +51,7 @@ class A2C(OnPolicy):
         policy_loss = -(weight * distribution.log_prob(batch.action)).mean()
         value_loss = F.mse_loss(value, batch.target)
         entropy = distribution.entropy().mean()
-        loss = policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy
+        loss = policy_loss + self.vf_coef * value_loss - self.entropy_bonus(entropy)
         return loss, {
             "loss/policy": policy_loss,
             "loss/value": value_loss,

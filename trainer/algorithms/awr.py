@@ -66,7 +66,7 @@ class AWR(OnPolicy):
             self.critic_optimizer.step(value_loss)
             return {"loss/value": value_loss}
         policy_loss, entropy = self.actor_loss(obs, action, advantage=target)
-        self.actor_optimizer.step(policy_loss - self.ent_coef * entropy)
+        self.actor_optimizer.step(policy_loss - self.entropy_bonus(entropy))
         return {"loss/policy": policy_loss, "diagnostics/entropy": entropy}
 
     def actor_loss(self, obs: Obs, action: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:

@@ -104,6 +104,12 @@ class OnPolicy(Algorithm):
                     obs=obs, sequences=Sequences(length, wanted)
                 )
 
+    def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
+        """`ent_coef` × entropy. A constant 0 spares the backward pass through it."""
+        return (
+            self.ent_coef * entropy if isinstance(self.ent_coef, Tensor) or self.ent_coef else 0.0
+        )
+
     def diagnose(self, samples: Samples) -> Metrics:
         spread = samples.target.var()
         return (

@@ -73,7 +73,7 @@ class PPO(OnPolicy):
         value_loss = F.mse_loss(value, batch.target)
 
         entropy = distribution.entropy().mean()
-        loss = policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy
+        loss = policy_loss + self.vf_coef * value_loss - self.entropy_bonus(entropy)
         return loss, {
             "loss/policy": policy_loss,
             "loss/value": value_loss,

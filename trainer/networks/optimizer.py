@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from trainer.networks.flat import flatten
 
 
+_BETAS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
+
+
 class Optimizer(nn.Module):
     """Takes the same steps as torch's, after `clip_grad_norm_`. Each parameter has one optimiser.
 
@@ -17,7 +20,8 @@ class Optimizer(nn.Module):
 
     first_moment: Tensor
     second_moment: Tensor
-    corrections: Tensor
+    first_rate: Tensor
+    second_rate: Tensor
 
     def __init__(
         self,
@@ -32,10 +36,13 @@ class Optimizer(nn.Module):
         self._flat = flatten(self._trained)
         self.learning_rate, self.max_grad_norm, self.eps = learning_rate, max_grad_norm, eps
         self._is_adam = rule == "adam"
-        self._rates = (0.1, 0.001) if self._is_adam else (1.0, 0.01)  # 1 − β₁ and 1 − β₂
         self.register_buffer("first_moment", torch.zeros_like(self._flat))
         self.register_buffer("second_moment", torch.zeros_like(self._flat))
-        self.register_buffer("corrections", torch.zeros(2))  # 1 − β₁ᵗ and 1 − β₂ᵗ
+        # Adam's moments are kept bias-corrected: step t moves them by (1 − β) / (1 − βᵗ).
+        self.register_buffer("first_rate", torch.tensor(1.0))
+        self.register_buffer(
+            "second_rate", torch.tensor(1.0 if self._is_adam else 1 - _RMSPROP_DECAY)
+        )
 
     def gradient(self, loss: Tensor) -> Tensor:
         """With respect to this optimiser's parameters alone, as one vector."""
@@ -54,13 +61,11 @@ class Optimizer(nn.Module):
         with torch.no_grad():
             if self.max_grad_norm is not None:
                 gradient = gradient * (self.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
-            self.first_moment.lerp_(gradient, self._rates[0] * on)
-            self.second_moment.lerp_(gradient * gradient, self._rates[1] * on)
-            rate, eps = self.learning_rate * on, self.eps
+            self.first_moment.lerp_(gradient, self.first_rate * on)
+            self.second_moment.lerp_(gradient * gradient, self.second_rate * on)
+            direction = self.first_moment / (self.second_moment.sqrt() + self.eps)
+            self._flat.sub_(direction * (self.learning_rate * on))
             if self._is_adam:
-                self.corrections.add_(
-                    (1 - self.corrections) * (self._flat.new_tensor(self._rates) * on)
-                )
-                first, second = self.corrections.clamp(min=1e-12)  # 0 until a step is taken
-                rate, eps = rate * second.sqrt() / first, eps * second.sqrt()  # type: ignore[assignment]
-            self._flat.sub_(self.first_moment / (self.second_moment.sqrt() + eps) * rate)
+                for rate, beta in zip((self.first_rate, self.second_rate), _BETAS, strict=True):
+                    following = rate / (rate + beta)
+                    rate.copy_(following if when is True else rate.lerp(following, on))

@@ -37,7 +37,7 @@ def _bitwise(op: str) -> Callable[..., Value]:
     return lambda s, x, *ys: s.typed(x).apply(op if s.dtype == BOOL else f"Bitwise{op}", *ys)
 
 
-for _op in "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Sigmoid Sign Sin Sqrt Tanh".split():
+for _op in "Abs Ceil Cos Erf Exp Floor Log Reciprocal Relu Sigmoid Sign Sin Sqrt Tanh".split():
     RULES[_op.lower()] = _operator(_op)
 for _op in ("And", "Or", "Xor", "Not"):
     RULES[f"logical_{_op.lower()}"] = _logical(_op)
@@ -63,6 +63,7 @@ def _normal_cdf(x: Value) -> Value:
 
 
 RULES.update(
+    neg=lambda s, x: -x,
     clone=lambda s, x: x,
     _to_copy=lambda s, x: x,
     copy=lambda s, x, source, non_blocking=False: s.typed(source).expand(s.shape),
@@ -93,7 +94,6 @@ RULES.update(
     masked_fill=lambda s, x, mask, value: mask.where(s.typed(value), x),
     tanh_backward=lambda s, g, y: g * (1 - y * y),
     sigmoid_backward=lambda s, g, y: g * (y * (1 - y)),
-    threshold_backward=lambda s, g, x, threshold: _gate(g, x > threshold),
     hardtanh=lambda s, x, low=-1, high=1: _clamp(s, x, low, high),
     hardtanh_backward=lambda s, g, x, low, high: _gate(g, (x > low).apply("And", x < high)),
     leaky_relu=lambda s, x, slope=0.01: x.apply("LeakyRelu", alpha=float(slope)),
@@ -110,6 +110,13 @@ RULES.update(
 @rule("add")
 def _add(s: Site, x: Value, y: Any, alpha: float = 1) -> Value:
     return x.apply("Or", y) if s.dtype == BOOL else s.typed(x) + s.typed(y) * alpha
+
+
+@rule("threshold_backward")
+def _relu_backward(s: Site, g: Value, x: Value, threshold: float) -> Value:
+    if threshold or x.dtype != np.float32:
+        return _gate(g, x > threshold)
+    return g * x.apply("HardSigmoid", alpha=3e38, beta=0.0)  # a step, in one pass
 
 
 @rule("pow")

@@ -18,6 +18,10 @@ def _untransposed(x: Value) -> tuple[Value, int]:
 @rule("mm")
 def _mm(s: Site, a: Value, b: Value, *bias: Value) -> Value:
     shape = (a.shape[0], b.shape[1])
+    if (
+        shape[1] == 1 and shape[0] >= 128 and all(x.size == 1 for x in bias)
+    ):  # the runtime has a fast kernel for one row, not one column
+        return _mm(s, b.permute([1, 0]), a.permute([1, 0]), *bias).reshape(shape)
     (a, flip_a), (b, flip_b) = _untransposed(a), _untransposed(b)
     return s.graph.node("Gemm", a, b, *bias, shape=shape, transA=flip_a, transB=flip_b)
 
