@@ -31,6 +31,7 @@ _HOMES = {
     "envs.vector.grouped": ["ThreadedVecEnv", "DummyVecEnv"],
     "envs.native.backend": ["NativeVecEnv"],
     "envs.atari": ["Atari"],
+    "envs.bit_flip": ["BitFlip"],
     "envs.wrappers": ["FrameStack", "HideEntries"],
     "run.schedules": ["linear", "exponential"],
     "run.errors": ["ConfigError", "RunError"],

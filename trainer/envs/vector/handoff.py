@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-_SPIN_SECONDS = float(os.environ.get("SPIN", 1e-3))
+_SPIN_SECONDS = 1e-3
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
