@@ -1,10 +1,12 @@
 import os
+import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import gin
 import pytest
 import torch
+from absl import flags
 
 torch.set_num_threads(1)
 
@@ -14,3 +16,28 @@ def _fresh_state():
     torch.manual_seed(0)
     yield
     gin.clear_config()
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, caplog, tmp_path):
+    """Runs the command line in this process, in an empty folder: (status, stdout, stderr)."""
+    import rl_trainer
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        gin.clear_config()
+        flags.FLAGS.unparse_flags()
+        caplog.clear()
+        monkeypatch.setattr(sys, "argv", ["rl_trainer.py", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            rl_trainer.main()
+        out, err = capsys.readouterr()
+        return stopped.value.code, out, err + ("" if "warning:" in err else caplog.text)
+
+    known = set(sys.modules)
+    yield run
+    for name in set(sys.modules) - known:  # modules that a test wrote for itself
+        if str(tmp_path) in str(getattr(sys.modules[name], "__file__", "")):
+            del sys.modules[name]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
@@ -20,7 +21,11 @@ Wrapper = tuple[Callable[..., Any], dict[str, Any]]
 
 
 class RawEpisode(gym.Wrapper):
-    """Sits under the user's wrappers and counts in the environment's own reward and steps."""
+    """Sits under the user's wrappers and counts in the environment's own reward and steps.
+
+    It hands them copies of observations: an environment that reuses its array would otherwise
+    fill a frame stack with one frame.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -29,13 +34,19 @@ class RawEpisode(gym.Wrapper):
     def reset(self, **kwargs: Any) -> Any:
         self.reward, self.length = 0.0, 0
         self.resets += 1
-        return self.env.reset(**kwargs)
+        return _with_own_observation(self.env.reset(**kwargs))
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         self.reward += as_reward(result[1])
         self.length += 1
+        return _with_own_observation(result)
+
+
+def _with_own_observation(result: Any) -> Any:
+    if not isinstance(result, tuple):
         return result
+    return result[0].copy() if type(result[0]) is np.ndarray else _own_copy(result[0]), *result[1:]
 
 
 def as_reward(reward: Any) -> float:

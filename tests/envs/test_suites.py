@@ -1,0 +1,107 @@
+"""The standard suites, each really stepped. One that is not installed is skipped."""
+
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import trainer
+from support.runs import ROOT, metrics, small, train
+from trainer.envs.factory import EnvFactory
+
+NEEDS = {"bullet": "pybullet_envs_gymnasium", "pong": "ale_py", "minigrid": "minigrid"}
+NEEDS |= {"lunarlander": "Box2D", "hopper": "mujoco", "cheetah": "mujoco", "walker": "mujoco"}
+
+
+@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.gin")))
+def test_every_shipped_config_passes_check(config, cli):
+    pytest.importorskip(
+        next((module for word, module in NEEDS.items() if word in config), "gymnasium")
+    )
+    status, out, err = cli(
+        "check",
+        f"--config_file={config}",
+        "--vec_env_class=DummyVecEnv",
+        "--n_envs=1",
+        "--eval_batch_size=1",
+    )
+    assert status == 0 and "in order" in out
+    assert "no effect" not in err and "eager" not in err
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("Hopper-v5", "mujoco"),
+        ("LunarLander-v3", "Box2D"),
+        ("HopperBulletEnv-v0", "pybullet_envs_gymnasium"),
+        ("MiniGrid-DoorKey-5x5-v0", "minigrid"),
+        ("FrozenLake-v1", "gymnasium"),
+        ("Blackjack-v1", "gymnasium"),
+    ],
+)
+def test_a_suite_trains_in_workers(name, module, tmp_path):
+    pytest.importorskip(module)
+    train(
+        tmp_path, env_name=name, vec_env_class="SubprocVecEnv", eval_episodes=1, eval_max_steps=50
+    )
+    assert metrics(tmp_path)[-1]["eval/episode_length"] >= 1
+
+
+def test_minigrid_codes_are_one_hot_and_its_mission_is_left_out(tmp_path, caplog):
+    pytest.importorskip("minigrid")
+    train(tmp_path, env_name="MiniGrid-Empty-5x5-v0", eval_every=0, n_epochs=1)
+    assert "Text is left out of the observation: observation.mission" in caplog.text
+    policy = trainer.load_policy(tmp_path)
+    assert isinstance(policy.observation_space["image"], gym.spaces.MultiDiscrete)
+    assert policy.act(gym.make("MiniGrid-Empty-5x5-v0").reset()[0]) in policy.action_space
+
+
+@pytest.mark.parametrize("backend", [trainer.DummyVecEnv, trainer.NativeVecEnv])
+def test_atari_trains_on_lives_and_signs_but_reports_whole_games(backend):
+    pytest.importorskip("ale_py")
+    rng, rewards, lives = np.random.default_rng(0), [], 0
+    with backend(EnvFactory.resolve("ALE/SpaceInvaders-v5", wrappers=[trainer.Atari]), 1) as envs:
+        assert envs.reset(0)["observation"].shape == (1, 4, 84, 84) and envs.spec.stacked
+        while not (step := envs.step(rng.integers(6, size=1))).episodes:
+            rewards.append(step.reward[0])
+            lives += step.terminated[0]
+    assert lives == 2 and set(rewards) == {0, 1}
+    assert step.episodes[0].reward >= 5 * sum(rewards)
+    assert step.episodes[0].length >= 4 * len(rewards)
+
+
+def test_an_atari_run_resumes_exactly(tmp_path):
+    pytest.importorskip("ale_py")
+    settings = {
+        "env_name": "ALE/Breakout-v5",
+        "wrappers": [trainer.Atari],
+        "n_envs": 1,
+        "eval_every": 0,
+    }
+    settings |= {
+        "algorithm": small("DQN", gradient_steps=1, train_freq=16, exploration_fraction=0),
+        "steps_per_epoch": 48,
+    }
+    train(tmp_path / "whole", **settings, n_epochs=4)
+    for epochs in (2, 4):
+        train(tmp_path / "parts", **settings, n_epochs=epochs)
+    assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")
+
+
+def test_envpool_serves_other_tasks():
+    pytest.importorskip("envpool")
+    with trainer.NativeVecEnv(EnvFactory.resolve("Hopper-v5"), 2) as envs:
+        envs.reset(0)
+        while not (step := envs.step(np.ones((2, 3), "f"))).ended:
+            pass
+    row = step.ended[0]
+    assert step.obs["observation"][row, 0] == pytest.approx(1.25, abs=0.01)  # standing again
+    assert abs(step.final_obs["observation"][row, 1]) > 0.2  # fallen over
+
+
+def test_a_missing_extra_gives_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "minigrid", None)
+    with pytest.raises(trainer.ConfigError, match=r"pip install 'rl-trainer\[minigrid\]'"):
+        EnvFactory.resolve("MiniGrid-Unheard-v0")

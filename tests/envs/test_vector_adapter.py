@@ -1,0 +1,88 @@
+"""Environments that are already vectorised."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode
+
+from support.envs import Bootstrap, Spaces
+from support.runs import metrics, small, train
+from trainer import load_policy
+from trainer.envs.factory import EnvFactory
+from trainer.envs.vector.adapter import VectorAdapter
+
+
+class Counter(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        self.t += 1
+        over = self.t == self.length
+        return (
+            np.full(1, self.t, "f"),
+            1.0,
+            over and self.t == 2,
+            over and self.t != 2,
+            {"t": self.t},
+        )
+
+
+class Many(gym.vector.SyncVectorEnv):
+    def __init__(self, num_envs, mode, make=lambda i: Counter(2 + i)):
+        super().__init__([lambda i=i: make(i) for i in range(num_envs)], autoreset_mode=mode)
+
+
+every_mode = pytest.mark.parametrize("mode", list(AutoresetMode))
+
+
+@every_mode
+def test_every_mode_gives_the_same_transitions(mode):
+    envs = VectorAdapter(EnvFactory.resolve(None, Many, {"mode": mode}), 2)
+    before, seen, episodes = envs.reset(0)["observation"].copy(), [[], []], set()
+    for _ in range(12):
+        step = envs.step(np.zeros(2, int))
+        for env in {0, 1} - set(step.skipped):
+            after = (step.final_obs if env in step.ended else step.obs)["observation"][env, 0]
+            seen[env].append((before[env, 0], after, step.terminated[env], step.truncated[env]))
+        episodes |= {(e.env, e.reward, e.length, e.info["t"]) for e in step.episodes}
+        before = step.obs["observation"].copy()
+    assert seen[0][:4] == [(0, 1, False, False), (1, 2, True, False)] * 2
+    assert seen[1][:6] == [(0, 1, False, False), (1, 2, False, False), (2, 3, False, True)] * 2
+    assert episodes == {(0, 2, 2, 2), (1, 3, 3, 3)}
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_next_step_mode_bootstraps_and_trains_on_no_reset_step(name, tmp_path):
+    kwargs = {"mode": AutoresetMode.NEXT_STEP, "make": lambda i: Bootstrap()}
+    algorithm = small(name, learning_rate=1e-2, gamma=0.9)
+    train(
+        tmp_path,
+        env_class=Many,
+        env_kwargs=kwargs,
+        algorithm=algorithm,
+        n_envs=4,
+        n_epochs=50,
+        eval_every=0,
+    )
+    assert load_policy(tmp_path).act(Bootstrap.HALL) == 1
+
+
+@every_mode
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_nested_and_masked_spaces_train(mode, recurrent, tmp_path):
+    def make(i):
+        observations = gym.spaces.Dict(
+            a=gym.spaces.Discrete(3, start=1), b=gym.spaces.Box(0, 1, (2,))
+        )
+        return Spaces(observations, gym.spaces.Discrete(5), masks="info")
+
+    algorithm = small("PPO", recurrent=recurrent, sequence_length=4)
+    train(tmp_path, env_class=Many, env_kwargs={"mode": mode, "make": make}, algorithm=algorithm)
+    assert metrics(tmp_path)[-1]["eval/episode_length"] >= 1

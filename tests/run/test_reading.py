@@ -1,0 +1,84 @@
+"""Gin files as people save them."""
+
+import random
+
+import pytest
+
+from trainer import ConfigError
+from trainer.run.config.reading import Statements
+
+CLEAN = """# café
+import os
+rate = 1e-3
+a/PPO.hidden_sizes = [
+    64,  # first
+    64,
+]
+PPO:
+  gamma = 0.9
+  learning_rate = %rate
+train_rl.env_name = 'é x'
+"""
+
+
+def read(path, data):
+    path.write_bytes(data)
+    statements = Statements()
+    statements.add_file(str(path))
+    return statements.bindings
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(encoding, newline, tmp_path):
+    path = tmp_path / "a file, with ~.gin"
+    assert read(path, CLEAN.rstrip().replace("\n", newline).encode(encoding)) == read(
+        path, CLEAN.encode()
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stray_indentation(seed, tmp_path):
+    rng, spaces = random.Random(seed), ["", " ", "\t", "    ", "\xa0"]
+    untidy = "".join(
+        rng.choice(spaces) + line + rng.choice(spaces) + "\n" for line in CLEAN.splitlines()
+    )
+    assert read(tmp_path / "a.gin", untidy.encode()) == read(tmp_path / "a.gin", CLEAN.encode())
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_a_mangled_file_is_read_or_refused_with_a_line(seed, tmp_path):
+    rng, text = random.Random(seed), list(CLEAN)
+    for _ in range(rng.randint(1, 3)):
+        text[rng.randrange(len(text))] = rng.choice([*"'\"[](){}=,:@%/\\.-$\n", "", "'''"])
+    try:
+        assert all(
+            b.where.split(":")[-1].isdigit()
+            for b in read(tmp_path / "a.gin", "".join(text).encode())
+        )
+    except ConfigError as error:
+        assert error.message.removeprefix(f"{tmp_path}/a.gin:")[0].isdigit()
+
+
+def test_includes_are_found_beside_the_file_then_here_then_among_the_shipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "sub").mkdir()
+    for name, text in {
+        "sub/b.gin": "x = 'beside'",
+        "b.gin": "x = 'no'",
+        "c.gin": "y = 'here'",
+    }.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "sub/ppo_cartpole.gin").write_text(
+        "include 'b.gin'\ninclude 'c.gin'\ninclude 'ppo_cartpole.gin'"
+    )
+    statements = Statements()
+    statements.add_file("~/sub/ppo_cartpole.gin")
+    assert [binding.value for binding in statements.bindings[:3]] == [
+        "beside",
+        "here",
+        "CartPole-v1",
+    ]
