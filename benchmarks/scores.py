@@ -48,9 +48,8 @@ def main() -> None:
     parser.add_argument("--to", type=Path, help="a file to which each run adds a line of JSON")
     arguments = parser.parse_args()
 
-    print(
-        "| config | steps | median return | each seed | median seconds |\n| --- | --- | --- | --- | --- |"
-    )
+    print("| config | steps | median return | each seed | median seconds |")
+    print("| --- | --- | --- | --- | --- |")
     with concurrent.futures.ThreadPoolExecutor(arguments.jobs) as pool:
         seeds = [int(seed) for seed in arguments.seeds.split(",")]
         futures = {

@@ -85,7 +85,8 @@ class _Loop:
             except StopRequested:
                 self.save()
                 say(
-                    f"Stopped and saved at step {self.parts.experience.end:,}. The same command resumes."
+                    f"Stopped and saved at step {self.parts.experience.end:,}. "
+                    "The same command resumes."
                 )
                 self.stop.exit()
 
@@ -107,7 +108,7 @@ class _Loop:
         }
         clock.epoch, standing.epoch_start = clock.epoch + 1, clock.env_steps
 
-        eval_envs = parts.evaluator and parts.evaluator.envs
+        eval_envs = parts.evaluator.envs if parts.evaluator else None
         run = Run(clock.epoch, clock.env_steps, metrics, parts.folder, parts.envs, eval_envs)
         for callback in parts.callbacks:
             callback(run)

@@ -135,7 +135,7 @@ def test_the_cases_reach_every_rule_with_code_of_its_own():
     reached = set()
     for case in CASES.values():
         calls = Recording(
-            lambda f=with_gradients(case): f(torch.randn(4, 6), torch.randn(4, 6))
+            lambda case=case: with_gradients(case)(torch.randn(4, 6), torch.randn(4, 6))
         ).calls
         names = {call.op.overloadpacket.__name__ for call in calls}
         reached |= {RULES.get(name) or RULES[name.removesuffix("_")] for name in names}

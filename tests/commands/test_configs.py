@@ -57,7 +57,7 @@ def _config(tmp_path):
         ("train_rl.total_steps = 1,000,000", "without commas: 1000000"),
         ("train_rl.total_steps = 10 ** 6", "no arithmetic"),
         ("train_rl.n_envs = 2.5", "a whole number"),
-        ("train_rl.n_envs = 100000000", "at most"),
+        ("train_rl.n_envs = 70000", "at most"),
         ("train_rl.device = 'gpu'", "auto, cpu, cuda"),
         ("PPO.gamma = 1.5", "at most 1"),
         ("PPO.gamma = 0,99", "decimal point (0.99)"),
@@ -184,7 +184,8 @@ def test_config_gin_repeats_the_run_from_anywhere(cli, tmp_path, monkeypatch):
     Path("my project").mkdir()
     Path("my project/mine.py").write_text(USERS_MODULE.format(n=1))
     Path("my project/a.gin").write_text(
-        "include 'run.gin'\nimport mine\nsize = 5\nMaze1.size = %size\ntrain_rl.env_class = @Maze1\n"
+        "include 'run.gin'\nimport mine\nsize = 5\nMaze1.size = %size\n"
+        "train_rl.env_class = @Maze1\n"
         "PPO.encoder = @wide/Encoder1\nwide/Encoder1.width = 9\n"
         "PPO.clip_range = @clip/linear()\nclip/linear.start = 0.3\n"
     )

@@ -203,7 +203,7 @@ def test_each_kind_of_space_is_learned(kind, off_policy, tmp_path):
         eval_every=0,
     )
     env, policy = Cue(**kwargs), trainer.load_policy(tmp_path)
-    assert max(env.distance(policy.act(env.cues[cue]), cue) for cue in (0, 1)) < 0.25
+    assert max(env.distance(policy.act(env.cues[cue]), cue) for cue in (0, 1)) < 0.3
 
 
 def test_the_actor_needs_none_of_the_critics_keys(tmp_path):

@@ -84,5 +84,5 @@ def test_rewards_are_scaled_when_read():
 
 
 def test_a_buffer_beyond_memory_is_refused_with_its_size():
-    with pytest.raises(trainer.ConfigError, match=r"needs [\d,.]+ GB, and there is .* of memory"):
+    with pytest.raises(trainer.ConfigError, match=r"needs [\d,.]+ GB, and memory holds"):
         new_ring(10**13)

@@ -140,7 +140,8 @@ def test_load_policy_runs_nothing_from_the_folder(tmp_path):
     train(tmp_path)
     (tmp_path / "trap.py").write_text("raise SystemExit('ran')")
     (tmp_path / "config.gin").write_text("import trap")
-    script = "import sys, trainer; print(trainer.load_policy(sys.argv[1]).act([0, 0, 0]), 'trap' in sys.modules)"
+    script = "import sys, trainer; trainer.load_policy(sys.argv[1]).act([0, 0, 0]); "
+    script += "print('Imported:', 'trap' in sys.modules)"
     assert subprocess.check_output(
         [sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True
     ).endswith(" False\n")
@@ -171,7 +172,7 @@ class Mine(ConstantValue):
 
 if {"__name__ == '__main__'" if configurable else True}:
     gin.parse_config("Mine.pay = 3.0" * {configurable})
-    result = trainer.train_rl("run", env_class=Mine, algorithm=trainer.A2C, n_envs=2, total_steps=10)
+    result = trainer.train_rl("run", env_class=Mine, algorithm="A2C", n_envs=2, total_steps=10)
     print(result.metrics["eval/episode_return"])
 """)
     out = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)

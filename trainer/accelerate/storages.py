@@ -1,6 +1,7 @@
 """What each storage holds at a point in the graph, and reads and writes through views."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -72,8 +73,8 @@ class Storages:
             return self._whole(view.storage).slice([view.offset], [math.prod(sizes)]).reshape(sizes)
         whole = self._whole(view.storage)
         strides = [whole.size, *(view.stride[axis] for axis in axes), 1]
-        if all(outer % inner == 0 for outer, inner in zip(strides, strides[1:], strict=False)):
-            grid = [outer // inner for outer, inner in zip(strides, strides[1:], strict=False)]
+        if all(outer % inner == 0 for outer, inner in pairwise(strides)):
+            grid = [outer // inner for outer, inner in pairwise(strides)]
             starts = [int(start) for start in np.unravel_index(view.offset, grid)]
             if all(a + n <= size for a, n, size in zip(starts, (*sizes, 1), grid, strict=True)):
                 if grid[-1] == 1:  # the runtime copies a slice in runs of its last axis

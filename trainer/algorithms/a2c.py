@@ -24,7 +24,7 @@ class A2C(OnPolicy):
     rms_prop_eps: Positive = 1e-5
 
     def build(self) -> None:
-        self.network = self.make_network()
+        self.make_network()
         self.optimizer = Optimizer(
             self.network.parameters(),
             self.learning_rate,

@@ -30,7 +30,7 @@ class AWR(OnPolicy):
     max_grad_norm: Positive | None = None
 
     def build(self) -> None:
-        self.network = self.make_network()
+        self.make_network()
         self.critic = self.network.critic
         self.policy.trains_encoder = self.policy.features is not self.critic.features
         settings = self.learning_rate, self.max_grad_norm
@@ -39,7 +39,7 @@ class AWR(OnPolicy):
 
     def make_experience(self) -> Experience:
         steps = max(self.buffer_size // self.n_envs, self.n_steps)
-        return self._experience(steps, advice="Lower AWR.buffer_size.")
+        return self._experience(steps)
 
     def learn(self, experience: Experience, clock: Clock) -> None:
         """Algorithm 1: fit V to λ-returns, then imitate actions in proportion to exp(A / β)."""

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NoReturn, dataclass_transform
+from typing import Annotated, Any, NoReturn, dataclass_transform
 
 import numpy as np
 import torch
@@ -72,10 +72,12 @@ class Setup:
 class _Settings(nn.Module):
     """Annotated class attributes become checked keyword arguments, which gin can bind."""
 
+    policy: Policy  # `build` makes it; declared here, it is no setting
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "__init__" not in vars(cls):
-            dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False)  # type: ignore[call-overload]
+            dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False)
             cls.__init__ = checked(cls.__init__, cls.__name__)  # type: ignore[method-assign]
 
 
@@ -96,8 +98,6 @@ class Algorithm(_Settings):
     share_encoder: Annotated[bool | None, FIXED] = None  # None: where there are images
     actor_keys: Annotated[Sequence[str | int] | None, FIXED] = None
     critic_keys: Annotated[Sequence[str | int] | None, FIXED] = None
-
-    policy: ClassVar[Policy]  # `build` makes it
 
     def build(self) -> None:
         """Make `self.policy`, and any critics, targets and optimisers."""
@@ -122,7 +122,7 @@ class Algorithm(_Settings):
         return 0
 
     def make_experience(self) -> Experience:
-        return self._experience(self.cycle_steps, advice="Lower n_steps or n_envs.")
+        return self._experience(self.cycle_steps)
 
     def prepare(self, clock: Clock) -> None:
         """Called before each cycle of collecting, to set exploration."""
@@ -137,7 +137,7 @@ class Algorithm(_Settings):
         )
 
     def critic_features(self, actor_trains_shared: bool = False) -> Features:
-        """The critic's encoder: the policy's own if they share one, which the critic then trains."""
+        """The critic's encoder: the policy's if they share one, which the critic then trains."""
         reader = Reader(self.spec, self.policy.normalizer, self.critic_keys)
         same_input = reader.names == self.policy.features.reader.names
         if self.share_encoder and not same_input:
@@ -231,13 +231,14 @@ class Algorithm(_Settings):
                 if not math.isfinite(value):
                     raise RunError(
                         f"{tag} became {value} in gradient step {clock.gradient_steps:,}, at "
-                        f"environment step {clock.env_steps:,}. Observations and rewards were finite, "
-                        "so it arose in the update. Try a lower learning_rate, or normalisation."
+                        f"environment step {clock.env_steps:,}. Observations and rewards were "
+                        "finite, so it arose in the update. Try a lower learning_rate, or "
+                        "normalisation."
                     )
                 means.add(tag, value)
         return metrics
 
-    def _experience(self, steps: int, advice: str, on_disk: bool = False) -> Experience:
+    def _experience(self, steps: int, on_disk: bool = False) -> Experience:
         spec, layout = self.spec, self.spec.observation_layout()
         if memory := self.policy.memory:
             layout[MEMORY] = (memory.state_size,), np.dtype(np.float32)
@@ -245,4 +246,11 @@ class Algorithm(_Settings):
             leaf.name for leaf in spec.observations if spec.stacked and image_order(leaf, True)
         ]
         action, folder = self.policy.head.packed.layout, self.setup.folder if on_disk else None
-        return Experience(layout, action, self.n_envs, steps, stacked, folder, advice)
+        try:
+            return Experience(layout, action, self.n_envs, steps, stacked, folder)
+        except ConfigError as error:
+            name = type(self).__name__
+            size = "buffer_size" if hasattr(self, "buffer_size") else "n_steps"
+            disk = f", or map it to disk with {name}.storage = 'disk'"
+            advice = f"Lower {name}.{size}" + disk * (getattr(self, "storage", "") == "memory")
+            raise ConfigError(f"{error.message} {advice}.", f"{name}.{size}") from None

@@ -37,7 +37,7 @@ class DQN(OffPolicy):
     exploration_initial_eps: Fraction = 1.0
     exploration_final_eps: Fraction = 0.05
     max_grad_norm: Positive | None = 10.0
-    double: bool = False
+    double: bool = False  # type: ignore[assignment]  # it hides nn.Module.double
     dueling: Annotated[bool, FIXED] = False
     noisy: Annotated[bool, FIXED] = False  # explores by noisy layers, with ε = 0
     n_quantiles: Annotated[Count | None, FIXED] = None

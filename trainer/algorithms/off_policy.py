@@ -47,8 +47,8 @@ class OffPolicy(Algorithm):
         name, steps = type(self).__name__, self.buffer_size // self.n_envs
         if self.buffer_size < self.batch_size or steps < self.train_freq:
             self.refuse(
-                f"needs a buffer_size ({self.buffer_size}) of at least batch_size ({self.batch_size}) "
-                f"and at least train_freq × n_envs ({self.train_freq * self.n_envs})",
+                f"needs a buffer_size ({self.buffer_size}) of at least batch_size "
+                f"({self.batch_size}) and train_freq * n_envs ({self.train_freq * self.n_envs})",
                 "buffer_size",
             )
         sampler = self.sampler or Uniform
@@ -58,17 +58,15 @@ class OffPolicy(Algorithm):
             self.refuse("takes a sampler such as @Prioritized, or a subclass of Uniform", "sampler")
         sampler.prepare(self)
         self.replay = sampler
-        advice = f"Lower {name}.buffer_size, or map it to disk with {name}.storage = 'disk'."
-        return self._experience(steps, advice, on_disk=self.storage == "disk")
+        return self._experience(steps, on_disk=self.storage == "disk")
 
-    def learn(self, experience: Experience, clock: Clock) -> None:
-        if clock.env_steps <= self.learning_starts:
-            return
+    def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
         for _ in range(self._updates_due(clock)):
             batch = self.replay.sample(experience, self.batch_size, clock.progress)
             errors = self.learn_from(batch, clock).get("td_error")
             if errors is not None:
                 self.replay.report(batch.indices, errors)
+        return None
 
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
         """Override this to pass `update` a flag, such as whether a delayed step is due."""
@@ -83,10 +81,13 @@ class OffPolicy(Algorithm):
         others = "@SAC, @TD3 or @PPO" if is_continuous(spec) else "@DQN, @SAC or @PPO"
         others = others if is_continuous(spec) or is_enumerable(spec) else "@PPO or @A2C"
         self.refuse(
-            f"needs {' or '.join(kinds)}, and this environment has {spec.action_space}. Use {others}"
+            f"needs {' or '.join(kinds)}, and this environment has {spec.action_space}. "
+            f"Use {others}"
         )
 
     def _updates_due(self, clock: Clock) -> int:
+        if clock.env_steps <= self.learning_starts:
+            return 0
         if self.gradient_steps not in (None, -1):
             return self.gradient_steps or 0
         rate = 1.0 if self.gradient_steps else self.updates_per_step

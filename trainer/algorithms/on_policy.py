@@ -51,7 +51,8 @@ class OnPolicy(Algorithm):
     def cycle_steps(self) -> int:
         return self.n_steps
 
-    def make_network(self, memory: tuple[str, int] | None = None) -> ActorCritic:
+    def make_network(self, memory: tuple[str, int] | None = None) -> None:
+        """Sets `self.policy`, and `self.network` for it and its critic together."""
         if self.use_sde and not is_continuous(self.spec):
             self.refuse(
                 f"takes use_sde only with Box actions, not {self.spec.action_space}", "use_sde"
@@ -60,12 +61,11 @@ class OnPolicy(Algorithm):
         head = "state_dependent" if sde else "stochastic"
         self.policy = self.make_policy(head, memory, log_std_init=self.log_std_init, **sde)
         features, extra = self.critic_features(actor_trains_shared=True), memory[1] if memory else 0
-        network = ActorCritic(
+        self.network = ActorCritic(
             self.policy, ValueFunction(features, self.critic_sizes, self.activation, extra)
         )
         if self.ortho_init:
-            network.init_orthogonal()
-        return network
+            self.network.init_orthogonal()
 
     def samples(self, experience: Experience, lam: float) -> tuple[Samples, np.ndarray]:
         """The latest rollout with its λ-returns, and for each row the row to train on in its place.

@@ -34,7 +34,7 @@ class PPO(OnPolicy):
 
     def build(self) -> None:
         kind = "lstm" if self.recurrent is True else self.recurrent
-        self.network = self.make_network((kind, self.recurrent_size) if kind else None)
+        self.make_network((kind, self.recurrent_size) if kind else None)
         self.optimizer = Optimizer(
             self.network.parameters(), self.learning_rate, self.max_grad_norm, eps=1e-5
         )

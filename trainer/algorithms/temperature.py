@@ -38,7 +38,7 @@ class Temperature(nn.Module):
         if self._fixed is not None:
             return {}
         self.optimizer.step(self.loss(entropy, obs))
-        return {"diagnostics/ent_coef": self()}  # type: ignore[dict-item]
+        return {"diagnostics/ent_coef": self()}
 
     def _target_entropy(self, obs: Obs) -> Tensor | float:
         if self._target != "auto":

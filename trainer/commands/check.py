@@ -32,14 +32,16 @@ def main(flags: Any) -> None:
         weights = sum(p.numel() for p in algorithm.parameters() if p.requires_grad)
         print(effective.text())
         print(
-            f"# environment:  {parts.envs.n_envs} x {parts.factory.name} on {type(parts.envs).__name__}"
+            f"# environment:  {parts.envs.n_envs} x {parts.factory.name} "
+            f"on {type(parts.envs).__name__}"
         )
         print(f"# observations: {' '.join(str(spec.observation_space).split())}")
         print(
             f"# actions:      {' '.join(str(spec.action_space).split())}" + ", masked" * spec.masked
         )
         print(
-            f"# algorithm:    {type(algorithm).__name__}, {weights:,} weights on {parts.accelerator.device}"
+            f"# algorithm:    {type(algorithm).__name__}, {weights:,} weights "
+            f"on {parts.accelerator.device}"
         )
         print(f"# length:       {total:,} steps, in epochs of {parts.epoch_size:,}")
         print("# The config and the environment are in order.")

@@ -91,6 +91,11 @@ class _Plain(python_logging.Formatter):
 
 def _set_up_logging() -> None:
     """Plain lines on stderr; with --log_dir, absl's own files and format."""
+    if not flags.FLAGS["verbosity"].present:
+        logging.set_verbosity(logging.INFO)
+        # Libraries' own notes, such as the exporter's, are not ours to show.
+        python_logging.root.setLevel(python_logging.WARNING)
+        logging.get_absl_logger().setLevel(python_logging.INFO)
     if flags.FLAGS.log_dir:
         os.makedirs(flags.FLAGS.log_dir, exist_ok=True)
         logging.get_absl_handler().use_absl_log_file()

@@ -17,7 +17,7 @@ from trainer.run.seeds import EVALUATION_ENVS, derive_seed
 def main(flags: Any) -> None:
     video = flags.video and output_path(flags.video, "--video", (".gif", ".mp4"))
     # Only the result goes to stdout, whatever the user's code prints.
-    with _stdout_to_stderr(), configured(flags, stored_config(flags)) as (s, _):
+    with contextlib.redirect_stdout(sys.stderr), configured(flags, stored_config(flags)) as (s, _):
         result = _evaluate(s, flags.checkpoint, video)
     print(json.dumps(result))
 
@@ -79,11 +79,5 @@ def _film(
         import imageio.v3 as imageio
         import imageio_ffmpeg  # noqa: F401
 
-    options = {"extension": ".mp4", "fps": camera.fps, "macro_block_size": 2}
-    write_output(path, imageio.imwrite("<bytes>", frames, **options))  # type: ignore[call-overload]
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Any:
-    with contextlib.redirect_stdout(sys.stderr):
-        yield
+    options: Any = {"extension": ".mp4", "fps": camera.fps, "macro_block_size": 2}
+    write_output(path, imageio.imwrite("<bytes>", frames, **options))

@@ -74,6 +74,7 @@ class EnvFactory:
         index_kwarg: str | None = None,
         first_index: int = 0,
     ) -> "EnvFactory":
+        modules: tuple[str, ...]
         if env_class is not None:
             source, modules = convert(env_class, Reference, "train_rl.env_class"), ()
         elif env_name:

@@ -110,15 +110,15 @@ def describe(space: Any, where: str) -> Any:
         raise ConfigError(f"The {where} space is from the old `gym`. Use gymnasium.spaces instead.")
     fault = "has no fixed size" if kind in (spaces.Sequence, spaces.Graph) else "is not supported"
     raise ConfigError(
-        f"The {where} space is a {kind.__name__}, which {fault}. Add a wrapper that pads or encodes "
-        "it as a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+        f"The {where} space is a {kind.__name__}, which {fault}. Add a wrapper that pads or "
+        "encodes it as a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
     )
 
 
 def rebuild(description: Any) -> Any:
     ((kind, fields),) = description.items()
     if kind == "Dict":
-        pairs = [(tuple(k) if isinstance(k, list) else k, rebuild(part)) for k, part in fields]
+        pairs: Any = [(tuple(k) if isinstance(k, list) else k, rebuild(part)) for k, part in fields]
         return spaces.Dict(pairs)
     if kind == "Tuple":
         return spaces.Tuple([rebuild(part) for part in fields])

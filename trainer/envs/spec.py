@@ -120,7 +120,7 @@ def as_mask(mask: Any, choices: list[int]) -> np.ndarray:
     return flags
 
 
-def allows_an_action(mask: np.ndarray, choices: list[int]) -> np.ndarray:
+def allows_an_action(mask: np.ndarray, choices: list[int]) -> Any:
     if len(choices) == 1:
         return mask.any(-1)
     return np.logical_or.reduceat(mask, np.cumsum([0, *choices[:-1]]), axis=-1).all(-1)

@@ -71,7 +71,6 @@ class Experience:
         steps: int,
         stacked: Sequence[str] = (),
         folder: Path | None = None,
-        advice: str = "",
     ) -> None:
         self.n_envs, self.steps = n_envs, steps
         self.time = 0  # vector steps added so far
@@ -86,7 +85,7 @@ class Experience:
             **dict.fromkeys(_FLAGS, ((), np.dtype(bool))),
         }
         sized = {k: ((self._rows, n_envs, *shape), dtype) for k, (shape, dtype) in columns.items()}
-        self._columns = allocate(sized, folder, advice)
+        self._columns = allocate(sized, folder)
         self._flat = {
             k: a.reshape(self._rows * n_envs, *a.shape[2:]) for k, a in self._columns.items()
         }

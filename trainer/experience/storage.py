@@ -14,22 +14,20 @@ from trainer.run.machine import usable_memory
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
-def allocate(layout: Layout, folder: Path | None, advice: str) -> dict[str, np.ndarray]:
+def allocate(layout: Layout, folder: Path | None) -> dict[str, np.ndarray]:
     """Zeroed arrays, on disk if there is a `folder`. Pages are committed as they are written."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in layout.items()}
     needed = sum(sizes.values())
     if folder is None:
         if needed > (room := usable_memory() or math.inf):
             raise ConfigError(
-                f"The experience buffer needs {_size(needed)}, and there is {_size(room)} of "
-                f"memory. {advice}"
+                f"The experience buffer needs {_size(needed)}, and memory holds {_size(room)}."
             )
         return {name: np.zeros(*described) for name, described in layout.items()}
     folder = next(path for path in (folder, *folder.absolute().parents) if path.is_dir())
     if needed > (room := shutil.disk_usage(folder).free):
         raise ConfigError(
-            f"The experience buffer needs {_size(needed)}, and {folder} has {_size(room)} free. "
-            "Lower buffer_size, or choose an --output_dir on a larger disk."
+            f"The experience buffer needs {_size(needed)}, and {folder} has {_size(room)} free."
         )
     return {name: np.ndarray(*layout[name], _mapped(folder, size)) for name, size in sizes.items()}
 

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,8 +35,8 @@ class Run:
         self.stopped = True
 
 
-def make_callbacks(items: Sequence[Any]) -> list[Callable[[Run], Any]]:
-    found = (convert(item, Reference, "train_rl.callbacks") for item in items)
+def make_callbacks(items: Sequence[Any]) -> list[Any]:
+    found: Any = (convert(item, Reference, "train_rl.callbacks") for item in items)
     return [item() if inspect.isclass(item) else item for item in found]
 
 
@@ -46,7 +46,7 @@ _TAGS = ["timing/fps"] + [
 
 
 def check_metric(tag: str, evaluates: bool, setting: str) -> None:
-    """Refuse a tag that can never appear. Those of `info`, losses and callbacks are not foreseen."""
+    """Refuse a tag that can never appear. Those of `info`, losses and callbacks are unknown."""
     ours = tag.startswith(("train/", "eval/")) and tag.split("/")[1] != "info"
     if tag not in _TAGS and (ours or "/" not in tag) and (meant := nearest(tag, _TAGS, 0.7)):
         raise ConfigError(

@@ -51,8 +51,8 @@ class Collector:
             packed = actor(self._obs, randomly=experience.time < random_until)
             if is_float and math.isnan(packed.item(0)):
                 raise RunError(
-                    f"The policy's action became NaN at environment step {experience.end:,}: the last "
-                    "update left NaN in its weights. Try a lower learning_rate, or normalisation."
+                    f"The policy's action became NaN at environment step {experience.end:,}: "
+                    "an update left NaN in its weights. Try a lower learning_rate or normalisation."
                 )
             step = envs.step(packed)
             self._obs = step.obs

@@ -90,7 +90,8 @@ class Camera:
         self.fps = self.envs.call("metadata")[0].get("render_fps") or 30
 
     def film(self, policy: Policy, device: str, deterministic: bool, seed: int) -> list[np.ndarray]:
-        actor, frames = Actor(policy, 1, Accelerator(False, device=device), deterministic), []
+        actor = Actor(policy, 1, Accelerator(False, device=device), deterministic)
+        frames: list[np.ndarray] = []
         obs = self.envs.reset(seed)
         while len(frames) < MAX_VIDEO_FRAMES:
             frames.append(self._frame())

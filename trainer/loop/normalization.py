@@ -1,7 +1,8 @@
 """Keep the running statistics of observations and rewards, once a cycle.
 
-The ring holds raw values and they are normalised when used, so old rows never go stale. Observation
-statistics move only after learning: an on-policy update sees the very policy that collected its data.
+The ring holds raw values and they are normalised when used, so old rows never go stale.
+Observation statistics move only after learning, so an on-policy update sees the very policy that
+collected its data.
 """
 
 from typing import Any

@@ -74,8 +74,8 @@ class Persistence:
         for name, tensor in algorithm["modules"].items():
             if not torch.isfinite(tensor).all():
                 raise RunError(
-                    f"{name} holds NaN or an infinity at environment step {experience.end:,}, so no "
-                    "checkpoint is written. Try a lower learning_rate, or normalisation."
+                    f"{name} holds NaN or an infinity at environment step {experience.end:,}, so "
+                    "no checkpoint is written. Try a lower learning_rate, or normalisation."
                 )
         segments = {
             k: v for k, v in self._segments.items() if _last_row(k) >= experience.oldest_needed

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from trainer.algorithms.ppo import PPO
 from trainer.envs.vector.subproc import SubprocVecEnv
-from trainer.run.settings import FIXED, Count, CountOrZero, Reference
+from trainer.run.settings import FIXED, Count, CountOrZero, Range, Reference
 
 DEFAULT_TOTAL_STEPS = 500_000
+EnvCount = Annotated[int, Range(1, 65_536)]
 
 
 @dataclasses.dataclass
@@ -23,7 +24,7 @@ class Settings:
     wrappers: Annotated[Sequence[Any], FIXED] = ()
     vec_env_class: Reference = SubprocVecEnv
     algorithm: Reference = PPO
-    n_envs: Annotated[Count, FIXED] = 8
+    n_envs: Annotated[EnvCount, FIXED] = 8
     seed: Annotated[CountOrZero, FIXED] = 0
 
     steps_per_epoch: Count = 16_000
@@ -34,7 +35,7 @@ class Settings:
 
     eval_every: CountOrZero = 5
     eval_episodes: Count = 10
-    n_eval_envs: Count | None = None
+    n_eval_envs: EnvCount | None = None
     eval_env_kwargs: dict | None = None
     eval_wrappers: Sequence[Any] | None = None
     eval_deterministic: bool = True

@@ -43,7 +43,7 @@ class Clipped(nn.Module):
 
 
 class Scaled(Clipped):
-    """Box actions in [−1, 1]. An entry with no limit on a side is stretched by a logarithm there."""
+    """Box actions in [−1, 1]. A side with no limit is stretched by a logarithm."""
 
     centre: Tensor
     reach: Tensor

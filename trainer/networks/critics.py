@@ -58,7 +58,7 @@ class ActorCritic(nn.Module):
         return policy.decide(recalled, mask), self.critic.from_features(own)
 
     def init_orthogonal(self) -> None:
-        """Gains of √2, then 0.01 for the action and 1 for the value. A user's encoder is left be."""
+        """Gains of √2, then 0.01 for the action and 1 for the value. Not for a user's encoder."""
         for network in (self.policy, self.critic):
             init_orthogonal(network.body, math.sqrt(2))
         for features in dict.fromkeys([self.policy.features, self.critic.features]):

@@ -84,13 +84,13 @@ class SquashedGaussian:
         return self._log_prob(u, (u - self.mean) * (-self.log_std).exp()).squeeze(-1)
 
     def support(self) -> tuple[Tensor, Tensor, float]:
-        """For taking expectations: one reparameterised sample, its [batch, 1] log-density, and 1."""
+        """For expectations: one reparameterised sample, its [batch, 1] log-density, and 1."""
         z = torch.randn_like(self.mean)
         u = self.mean + self.log_std.exp() * z
         return u.tanh(), self._log_prob(u, z), 1.0
 
     def _log_prob(self, u: Tensor, z: Tensor) -> Tensor:
-        # log(1 − tanh²u) = 2 (log 2 − u − softplus(−2u)), which stays finite where tanh rounds to 1.
+        # log(1 − tanh²u) = 2 (log 2 − u − softplus(−2u)), which is finite where tanh rounds to 1.
         rest = 2 * (u + F.softplus(-2 * u)) - self.log_std - 0.5 * z * z
         return (rest - (_HALF_LOG_TAU + 2 * math.log(2))).sum(-1, keepdim=True)
 

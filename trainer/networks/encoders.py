@@ -65,7 +65,7 @@ def _nature(shape: tuple[int, ...], features: int) -> nn.Module:
         sizes = [(shape[0], 32, 8, 4, 0), (32, 64, 4, 2, 0), (64, 64, 3, 1, 0)]
     else:
         sizes = [(shape[0], 16, 3, 1, 1), (16, 32, 3, 1, 1)]
-    layers = [layer for size in sizes for layer in (nn.Conv2d(*size), nn.ReLU())]
+    layers: list[nn.Module] = [layer for size in sizes for layer in (nn.Conv2d(*size), nn.ReLU())]
     return _Convolutions(layers, shape, features)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -29,7 +30,7 @@ def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
 def init_orthogonal(module: nn.Module, gain: float) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.requires_grad:
-            nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+            nn.init.orthogonal_(layer.weight, gain)
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
 
@@ -50,7 +51,7 @@ class Ensemble(nn.Module):
         self, n: int, sizes: Sequence[int], activation: str, dropout: float, layer_norm: bool
     ) -> None:
         super().__init__()
-        pairs, normed = list(zip(sizes, sizes[1:], strict=False)), sizes[1:-1] if layer_norm else []
+        pairs, normed = list(pairwise(sizes)), sizes[1:-1] if layer_norm else []
         self.weights = nn.ParameterList(_uniform((n, a, b), a) for a, b in pairs)
         self.biases = nn.ParameterList(_uniform((n, 1, b), a) for a, b in pairs)
         self.gains = nn.ParameterList(torch.ones(n, 1, size) for size in normed)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from trainer.networks.flat import flatten
 
-
 _BETAS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
 
 
@@ -53,8 +52,8 @@ class Optimizer(nn.Module):
         """Descend `loss`. A false `when` changes nothing, and as a tensor it needs no branch."""
         if any(p.untyped_storage() is not self._flat.untyped_storage() for p in self._trained):
             raise RuntimeError(
-                "A parameter has left its optimiser's vector. Give each parameter to one Optimizer, "
-                "and move or copy networks before making it."
+                "A parameter has left its optimiser's vector. Give each parameter to one "
+                "Optimizer, and move or copy networks before making it."
             )
         gradient = self.gradient(loss)
         on = when.float() if isinstance(when, Tensor) else float(when)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trainer.envs.spec import MASK, EnvSpec, Obs
 from trainer.networks import encoders
-from trainer.networks.heads import HEADS, Head, State
+from trainer.networks.heads import HEADS, State
 from trainer.networks.layers import mlp
 from trainer.networks.memory import MEMORY, Memory, Sequences
 from trainer.networks.observations import Normalizer, Reader
@@ -45,7 +45,7 @@ class Policy(nn.Module):
         self.memory = Memory(memory[0], self.features.size, memory[1]) if memory else None
         sizes = [memory[1] if memory else self.features.size, *hidden_sizes]
         self.body = mlp(sizes, activation)
-        self.head: Head = HEADS[head](spec, sizes[-1], **head_options)
+        self.head: Any = HEADS[head](spec, sizes[-1], **head_options)
         self.trains_encoder = True  # False where a critic shares the encoder and trains it alone
 
     def forward(self, obs: Obs) -> Any:

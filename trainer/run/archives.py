@@ -83,7 +83,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray], name: str) -> Any:
         return value
     raise TypeError(
         f"'{name}' is a {type(value).__name__}, which a checkpoint cannot hold. A state_dict may "
-        "contain numbers, text, bytes, numeric arrays, tensors, and lists, tuples and dicts of them."
+        "contain numbers, text, bytes, arrays, tensors, and lists, tuples and dicts of them."
     )
 
 

@@ -126,7 +126,8 @@ class Checkpoints:
 
     def prune(self, keep: int, best: str | None) -> None:
         """Keep the newest `keep` whole. The best stays too, but holds no segments alive."""
-        names, needed = self.names(), set()
+        names = self.names()
+        needed: set[str] = set()
         wanted = {best}
         for name in names[:keep]:
             with contextlib.suppress(DamagedError):

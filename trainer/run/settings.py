@@ -68,6 +68,10 @@ def checked(fn: _Function, owner: str | None = None) -> _Function:
         for name, value in bound.arguments.items():
             annotation = signature.parameters[name].annotation
             bound.arguments[name] = convert(value, annotation, f"{owner}.{name}")
+        if "self" in bound.arguments:  # so that config.gin can say how the object was made
+            vars(args[0])["given_settings"] = {
+                k: v for k, v in bound.arguments.items() if k != "self"
+            }
         return fn(*bound.args, **bound.kwargs)
 
     wrapper.__signature__ = signature  # type: ignore[attr-defined]
@@ -84,12 +88,17 @@ def convert(value: Any, annotation: Any, setting: str) -> Any:
     try:
         return _convert(value, annotation, setting)
     except _MismatchError:
-        message = f"{setting} must be {_describe(annotation)}, not {value!r}."
+        found = getattr(value, "__name__", repr(value))
+        message = f"{setting} must be {_describe(annotation)}, not {found}."
         if isinstance(value, str):
             message += suggestion(value, _words(annotation))
-        elif inspect.isclass(value):
-            message += f" To pass an instance, write @{value.__name__}()."
+        elif _makes_objects(value):
+            message += f" To pass what it makes, write @{value.__name__}()."
         raise ConfigError(message, setting) from None
+
+
+def _makes_objects(value: Any) -> bool:
+    return inspect.isclass(value) or hasattr(value, "is_checked")
 
 
 class _MismatchError(Exception):
@@ -99,7 +108,7 @@ class _MismatchError(Exception):
 def _convert(value: Any, annotation: Any, setting: str) -> Any:
     origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is Annotated:
-        if SCHEDULABLE in parts and callable(value) and not inspect.isclass(value):
+        if SCHEDULABLE in parts and callable(value) and not _makes_objects(value):
             return value
         value = _convert(value, float if SCHEDULABLE in parts else parts[0], setting)
         fits = all(value in part for part in parts if isinstance(part, Range))

@@ -94,7 +94,7 @@ RULES.update(
     masked_fill=lambda s, x, mask, value: mask.where(s.typed(value), x),
     tanh_backward=lambda s, g, y: g * (1 - y * y),
     sigmoid_backward=lambda s, g, y: g * (y * (1 - y)),
-    hardtanh=lambda s, x, low=-1, high=1: _clamp(s, x, low, high),
+    hardtanh=lambda s, x, low=-1, high=1: x.apply("Clip", low, high),
     hardtanh_backward=lambda s, g, x, low, high: _gate(g, (x > low).apply("And", x < high)),
     leaky_relu=lambda s, x, slope=0.01: x.apply("LeakyRelu", alpha=float(slope)),
     leaky_relu_backward=lambda s, g, x, slope, is_result: (x > 0).where(g, g * slope),

@@ -21,7 +21,7 @@ def _stack(s: Site, parts: list[Value], dim: int = 0) -> Value:
 
 
 @rule("scatter")
-def _scatter(s: Site, x: Value, dim: int, index: Value, source: Any, **options: str) -> Value:
+def _scatter(s: Site, x: Value, dim: int, index: Value, source: Any, **options: Any) -> Value:
     if "reduce" in options:
         raise UnsupportedError("aten.scatter with a reduction")
     source = s.typed(source)

@@ -34,7 +34,7 @@ def _addmm(s: Site, bias: Value, a: Value, b: Value, beta: float = 1, alpha: flo
 @rule("bmm")
 def _bmm(s: Site, a: Value, b: Value) -> Value:
     (a, flip_a), (b, flip_b) = _untransposed(a), _untransposed(b)
-    flips = {"transA": flip_a, "transB": flip_b}
+    flips: dict[str, Any] = {"transA": flip_a, "transB": flip_b}
     return s.graph.node("FusedMatMul", a, b, shape=s.shape, domain="com.microsoft", **flips)
 
 

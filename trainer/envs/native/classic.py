@@ -14,7 +14,7 @@ from trainer.run.errors import ConfigError
 from trainer.run.seeds import derive_seed
 
 # The task, and the centre and half-width of the uniform distribution of its first state.
-TASKS = {
+TASKS: dict[str, tuple[int, list[float], list[float]]] = {
     "CartPole-v1": (physics.CARTPOLE, [0] * 4, [0.05] * 4),
     "Acrobot-v1": (physics.ACROBOT, [0] * 4, [0.1] * 4),
     "Pendulum-v1": (physics.PENDULUM, [0, 0], [math.pi, 1]),

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainer.envs.factory import EnvFactory
 from trainer.envs.outputs import ValueCheck, numbers_in
+from trainer.envs.spaces import nest_like
 from trainer.envs.spec import (
     MASK,
     BadOutputError,
@@ -18,7 +19,6 @@ from trainer.envs.spec import (
     as_mask,
     pick_leaf,
 )
-from trainer.envs.spaces import nest_like
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError
@@ -44,6 +44,7 @@ class VectorAdapter(VecEnv):
     def __init__(self, factory: EnvFactory, n_envs: int) -> None:
         self._factory, self.n_envs = factory, n_envs
         self._env: Any = None
+        self._resetting: list[int] = []  # those that the next step resets
 
     def reset(self, seed: int) -> Obs:
         self._seed, self._steps = seed, 0
@@ -143,7 +144,7 @@ class VectorAdapter(VecEnv):
         for leaf in spec.observations:  # rows that never end must pass the check too
             self._buffers.final_obs[leaf.name][...] = leaf.low if leaf.kind == "discrete" else 0
         self._totals = np.zeros((self.n_envs, 2))
-        self._resetting: list[int] = []
+        self._resetting = []
         try:
             self._write(obs, info, may_be_last=np.zeros(self.n_envs, bool))
         except BadOutputError as error:

@@ -15,7 +15,9 @@ _ALIGNMENT = 64
 class Buffers:
     def __init__(self, spec: EnvSpec, n_envs: int, memory: Any = None) -> None:
         """With no `memory`, the block is private to this process."""
-        self._memory = np.zeros(self.size(spec, n_envs), np.uint8) if memory is None else memory
+        self._memory: Any = (
+            np.zeros(self.size(spec, n_envs), np.uint8) if memory is None else memory
+        )
         arrays, offset = {}, 0
         for name, (shape, dtype) in _layout(spec).items():
             arrays[name] = np.ndarray((n_envs, *shape), dtype, self._memory, offset)

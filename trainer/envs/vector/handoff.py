@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 _SPIN_SECONDS = 1e-3
+_MAX_NAPS = 256
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -13,18 +14,22 @@ class Waiter:
         # Only the bound method is kept. Once the Semaphore object is dropped, multiprocessing
         # removes its name from the system, so nothing is left behind even after `kill -9`.
         self._acquire = semaphore.acquire
-        self._long_waits = 0  # in a row
+        self._naps, self._penalty = 0, 1
 
     def wait(self, timeout: float | None = None) -> bool:
+        """A spin that runs long, as on a busy machine, is followed by ever more waits asleep."""
         acquire, clock = self._acquire, time.perf_counter
         if acquire(False):
             return True
+        if self._naps:
+            self._naps -= 1
+            return acquire(True, timeout)
         deadline = clock() + _SPIN_SECONDS
-        while self._long_waits < 2 and clock() < deadline:
+        while True:
             _yield_core()  # to whoever has real work, if there are more processes than cores
+            if clock() > deadline:
+                self._naps, self._penalty = self._penalty, min(4 * self._penalty, _MAX_NAPS)
+                return acquire(True, timeout)
             if acquire(False):
-                self._long_waits = 0
+                self._penalty -= self._penalty > 1
                 return True
-        acquired = acquire(True, timeout)
-        self._long_waits = self._long_waits + 1 if clock() > deadline else 0
-        return acquired

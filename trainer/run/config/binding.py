@@ -115,7 +115,7 @@ class AppliedConfig:
         ]
         settings = [
             f"{registry.short_name(target)}.{name}"
-            for selector in ["train_rl", *named]
+            for selector in [*(b.selector for b in self._bindings), *named]
             for target in registry.matching(selector.split("/")[-1])
             if name in registry.parameters(target)
         ]
@@ -191,6 +191,10 @@ def _check_parameter(target: Any, binding: Binding) -> None:
 def _check_required(reference: Reference, where: str) -> None:
     *scopes, selector = reference.name.split("/")
     target = _configurable(selector, where)
+    if registry.is_ours(target) and target.denylist:  # the trainer supplies those arguments
+        raise ConfigError(
+            f"{where}: write @{reference.name} without brackets. The trainer calls it."
+        )
     for name, parameter in registry.parameters(target).items():
         needed = parameter.default in (parameter.empty, gin.REQUIRED)
         bound = (b for (_, s), b in registry.bindings().items() if s == target.selector)

@@ -125,6 +125,9 @@ class EffectiveConfig:
             given = {"start": value.start, "end": value.end, "steps": value.steps}
             shape = registry.matching(f"trainer.{value.shape}")[0]
             return self._reference([parameter], shape, **given) + "()"
+        made_by = registry.configurable_of(type(value))
+        if made_by and (registry.is_ours(made_by) or hasattr(value, "given_settings")):
+            return self._reference([], made_by, **getattr(value, "given_settings", {})) + "()"
         target, given = value, {}
         if isinstance(value, functools.partial) and not value.args:
             target, given = value.func, value.keywords
