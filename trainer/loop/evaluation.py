@@ -1,7 +1,8 @@
 """Run a policy on environments and seeds of its own."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from absl import logging
@@ -16,6 +17,7 @@ from trainer.loop.acting import Actor
 from trainer.networks.policy import Policy
 from trainer.run.errors import ConfigError
 from trainer.run.seeds import EVALUATION_ACTIONS, derive_seed
+from trainer.run.signals import StopRequested
 
 MAX_VIDEO_FRAMES = 1000
 
@@ -41,11 +43,21 @@ class Evaluator:
         self, count: int, seed: int, each_step: Callable[[], object] = lambda: None
     ) -> list[Episode]:
         episodes: list[Episode] = []
-        with generators.seeded(derive_seed(seed, EVALUATION_ACTIONS)):
+        with generators.seeded(derive_seed(seed, EVALUATION_ACTIONS)), self._undone_if_stopped():
             while len(episodes) < count:
                 wanted = min(count - len(episodes), self.envs.n_envs)
                 episodes += self._round(wanted, derive_seed(seed, len(episodes)), each_step)
         return episodes
+
+    @contextlib.contextmanager
+    def _undone_if_stopped(self) -> Iterator[None]:
+        """A resumed run evaluates again, from the state that the environments had before."""
+        before = self.envs.own_states()
+        try:
+            yield
+        except StopRequested:
+            self.envs.load_own_states(before)
+            raise
 
     def _round(self, wanted: int, seed: int, each_step: Callable[[], object]) -> list[Episode]:
         actor, obs = self._actor, self.envs.reset(seed)

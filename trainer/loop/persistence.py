@@ -91,6 +91,7 @@ class Persistence:
                 "algorithm": algorithm,
                 "normalization": parts.normalization.state_dict(),
                 "collector": parts.collector.state_dict(),
+                "eval_envs": parts.evaluator.envs.own_states() if parts.evaluator else [],
                 "means": parts.algorithm.setup.means.state_dict(),
                 "callbacks": {k: c.state_dict() for k, c in _stateful(parts.callbacks).items()},
                 "generators": generators.state_dict(),
@@ -134,6 +135,8 @@ class Persistence:
             if key in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][key])
         parts.collector.load_state_dict(state["collector"], parts.settings.restore_envs)
+        if parts.evaluator:
+            parts.evaluator.envs.load_own_states(state["eval_envs"])
         generators.load_state_dict(state["generators"])
         self._segments = dict(checkpoint.segments)
         self._checkpoints.discard_after(checkpoint.path.name)

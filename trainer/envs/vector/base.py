@@ -61,6 +61,13 @@ class VecEnv(abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         """What `restore` needs."""
 
+    def own_states(self) -> list[Any]:
+        """Only what environments keep from episode to episode, by their `state_dict`."""
+        return []
+
+    def load_own_states(self, states: list[Any]) -> None:
+        return None
+
     @abc.abstractmethod
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         """Continue from `state`. Also returns those that start a new episode instead, and why."""

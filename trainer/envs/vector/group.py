@@ -88,6 +88,12 @@ class Group:
     def state_dict(self) -> list[dict[str, Any]]:
         return self._each(Slot.state_dict, "in state_dict")
 
+    def own_states(self) -> list[Any]:
+        return self._each(Slot.own_state, "in state_dict")
+
+    def load_own_states(self, states: list[Any]) -> None:
+        self._each(lambda s: s.load_own_state(states[s.index % len(states)]), "in load_state_dict")
+
     def restore(self, states: list[dict[str, Any]], replay: bool) -> list[str | None]:
         return self._each(lambda slot: slot.restore(states[slot.index], replay), "while resuming")
 

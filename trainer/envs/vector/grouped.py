@@ -52,6 +52,13 @@ class GroupedVecEnv(VecEnv):
     def state_dict(self) -> dict[str, Any]:
         return {"envs": self._on_envs("state_dict")}
 
+    def own_states(self) -> list[Any]:
+        return self._on_envs("own_states")
+
+    def load_own_states(self, states: list[Any]) -> None:
+        if states:
+            self._on_groups("load_own_states", states)
+
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         causes = self._on_envs("restore", state["envs"], replay)
         return self._buffers.obs, {index: cause for index, cause in enumerate(causes) if cause}

@@ -93,7 +93,7 @@ class Slot:
             return found
         result = found(*args, **kwargs)
         if self._stateful:
-            self.journal.add_event("state", self._own_state())
+            self.journal.add_event("state", self.own_state())
         return result
 
     def totals(self) -> tuple[float, int]:
@@ -106,7 +106,7 @@ class Slot:
             "episode": self.episode,
             "totals": (self._reward, self.length),
             "journal": self.journal.state_dict(),
-            "own": self._own_state(),
+            "own": self.own_state(),
             "obs": {name: row.copy() for name, row in self._obs.items()},
         }
 
@@ -128,7 +128,7 @@ class Slot:
             )
             cause = "" if same else "the same seed and actions led to another observation"
         if "own" in state:
-            self._load_own_state(state["own"])
+            self.load_own_state(state["own"])
         if cause:
             self.episode += 1
             self._start_episode(*self._reset())
@@ -138,7 +138,7 @@ class Slot:
         ended = False
         for kind, data in self.journal.entries():
             if kind == "state":
-                self._load_own_state(data)
+                self.load_own_state(data)
             elif kind == "reset":
                 (obs, info), ended = self.env.reset(seed=data), False
                 self._write(obs, info, self._obs)
@@ -166,7 +166,7 @@ class Slot:
 
     def _reset(self) -> tuple[Any, Any]:
         seed = derive_seed(self._seed, self.index, self.episode)
-        own_state, resets = self._own_state(), self._raw and self._raw.resets
+        own_state, resets = self.own_state(), self._raw and self._raw.resets
         self._reward, self.length = 0.0, 0
         try:
             result = self.env.reset(seed=seed)
@@ -219,9 +219,9 @@ class Slot:
     def find(self, name: str) -> Any:
         return next((getattr(layer, name) for layer in self._layers if hasattr(layer, name)), None)
 
-    def _own_state(self) -> list[Any]:
+    def own_state(self) -> list[Any]:
         return [copy.deepcopy(layer.state_dict()) for layer in self._stateful]
 
-    def _load_own_state(self, states: list[Any]) -> None:
+    def load_own_state(self, states: list[Any]) -> None:
         for layer, state in zip(self._stateful, states, strict=False):
             layer.load_state_dict(copy.deepcopy(state))
