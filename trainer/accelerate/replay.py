@@ -43,6 +43,9 @@ class Replay:
             lambda v: output(v, np.empty(v.shape, v.dtype)) if isinstance(v, Value) else v,
             lowered.result,
         )
+        self._is_flat_dict = type(self._result) is dict and all(
+            type(leaf) is np.ndarray for leaf in self._result.values()
+        )
         changed = storages.changed_outside()
         read = set(graph.needed([*outputs, *changed.values()]))
         self._copy_back: list[tuple[np.ndarray, np.ndarray]] = []
@@ -81,6 +84,8 @@ class Replay:
             torch.set_flush_denormal(False)
         for memory, new in self._copy_back:
             memory[:] = new
+        if self._is_flat_dict:  # the usual metrics, without the cost of a general walk
+            return {name: x.copy() if x.ndim else x.item() for name, x in self._result.items()}
         return None if self._result is None else map_nest(_handed_out, self._result)
 
 

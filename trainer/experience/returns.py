@@ -43,11 +43,12 @@ def n_step_returns(
     gamma: float,
     scale: float,
     limit: float,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, ...]:
     """Follow each transition for up to `steps`, stopping at an episode's end and at index `end`.
 
     An index is `time * n_envs + env`, and the arrays are a [row, env] ring. Returns the discounted
-    reward, the discount of what follows, and the index of the last transition taken.
+    reward, the discount of what follows, weights of 1, and three places in the ring: of the first
+    transition, of the last one taken, and of the row after that.
     """
     rows, n_envs = reward.shape
     total, discount = np.empty(len(indices), np.float32), np.empty(len(indices), np.float32)
@@ -67,7 +68,8 @@ def n_step_returns(
                 break
             index += n_envs
         total[i], discount[i], last[i] = value, factor, index
-    return total, discount, last
+    size, ones = rows * n_envs, np.ones(len(indices), np.float32)
+    return total, discount, ones, indices % size, last % size, (last + n_envs) % size
 
 
 @compiled

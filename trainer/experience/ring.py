@@ -78,6 +78,7 @@ class Experience:
         self.any_skipped = False
         self._depth = max((observations[name][0][0] for name in stacked), default=1)
         self._rows = steps + self._depth  # the current observation, and an old stack's frames
+        self._size = self._rows * n_envs  # a place in the ring is an index modulo this
         columns: Layout = {
             **{k: (shape[k in stacked :], dtype) for k, (shape, dtype) in observations.items()},
             "action": action,
@@ -136,18 +137,13 @@ class Experience:
 
     def column(self, name: str, indices: np.ndarray) -> np.ndarray:
         """An observation leaf, 'action', 'reward' (unscaled) or a flag, at these indices."""
-        places = indices % (self._rows * self.n_envs)
-        if name in self._stacks:
-            return self._stacks[name].read(places)
-        return self._flat[name].take(places, axis=0)
+        return self._read(name, indices % self._size)
 
     def obs(self, indices: np.ndarray) -> Obs:
-        return {name: self.column(name, indices) for name in self._finals.pool}
+        return self._obs_at(indices % self._size)
 
     def next_obs(self, indices: np.ndarray) -> Obs:
-        following = self.obs(indices + self.n_envs)
-        self._finals.overlay(indices % (self._rows * self.n_envs), following)
-        return following
+        return self._obs_after(indices % self._size, (indices + self.n_envs) % self._size)
 
     def scaled(self, reward: np.ndarray) -> np.ndarray:
         limit = self.reward_limit
@@ -166,14 +162,12 @@ class Experience:
 
     def batch(self, indices: np.ndarray, gamma: float, steps: int = 1, weight: Any = None) -> Batch:
         ring = self._columns["reward"], self.terminated, self.truncated
-        reward, discount, last = n_step_returns(
+        reward, discount, ones, first, last, following = n_step_returns(
             indices, self.end, *ring, steps, gamma, self.reward_scale, self.reward_limit
         )
-        weight = np.ones(len(indices), np.float32) if weight is None else weight
-        action = self.column("action", indices)
-        return Batch(
-            self.obs(indices), action, reward, discount, self.next_obs(last), weight, indices
-        )
+        obs, next_obs = self._obs_at(first), self._obs_after(last, following)
+        weight = ones if weight is None else weight
+        return Batch(obs, self._read("action", first), reward, discount, next_obs, weight, indices)
 
     @property
     def oldest_needed(self) -> int:
@@ -205,11 +199,23 @@ class Experience:
         self.any_skipped |= bool(segment["columns"]["skipped"].any())
         self.time = segment["last"]
 
+    def _read(self, name: str, places: np.ndarray) -> np.ndarray:
+        if name in self._stacks:
+            return self._stacks[name].read(places)
+        return self._flat[name].take(places, 0)
+
+    def _obs_at(self, places: np.ndarray) -> Obs:
+        return {name: self._read(name, places) for name in self._finals.pool}
+
+    def _obs_after(self, places: np.ndarray, following: np.ndarray) -> Obs:
+        self._finals.overlay(places, obs := self._obs_at(following))
+        return obs
+
     def _sparse(self) -> list[SparseRows]:
         return [self._finals, *(stacks.whole for stacks in self._stacks.values())]
 
     def _places(self, first: int, last: int) -> np.ndarray:
-        return np.arange(first * self.n_envs, (last + 1) * self.n_envs) % (self._rows * self.n_envs)
+        return np.arange(first * self.n_envs, (last + 1) * self.n_envs) % self._size
 
     def _write_obs(self, row: int, obs: Obs, continues: bool = True) -> None:
         for name in self._plain:

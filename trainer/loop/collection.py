@@ -29,27 +29,25 @@ class Collector:
     def __init__(
         self, algorithm: Algorithm, envs: VecEnv, experience: Experience, obs: Obs
     ) -> None:
-        self._algorithm, self._envs, self._experience, self._obs = algorithm, envs, experience, obs
+        self._envs, self._experience, self._obs = envs, experience, obs
+        self._refresh, self._means = algorithm.policy.head.refresh, algorithm.setup.means
+        self._steps, self._random_until = (
+            algorithm.cycle_steps,
+            algorithm.random_steps / envs.n_envs,
+        )
         self.actor = Actor(algorithm.policy, envs.n_envs, algorithm.setup.accelerator, False)
         self.position = 0  # within the cycle, which a signal can interrupt
         experience.begin(self._with_memory(obs))
 
     def collect(self, stop: StopSignal) -> None:
         """The rest of one cycle."""
-        algorithm, actor, envs, experience = (
-            self._algorithm,
-            self.actor,
-            self._envs,
-            self._experience,
-        )
-        refresh, means = algorithm.policy.head.refresh, algorithm.setup.means
-        steps, random_until = algorithm.cycle_steps, algorithm.random_steps / envs.n_envs
+        actor, envs, experience = self.actor, self._envs, self._experience
         has_memory, is_float = MEMORY in actor.state, actor.action.dtype.kind == "f"
-        while self.position < steps:
+        while self.position < self._steps:
             stop.check()
-            refresh(actor.state, self.position)
-            packed = actor(self._obs, randomly=experience.time < random_until)
-            if is_float and math.isnan(packed.item(0)):
+            self._refresh(actor.state, self.position)
+            packed = actor(self._obs, randomly=experience.time < self._random_until)
+            if is_float and math.isnan(sum(packed.ravel().tolist())):
                 raise RunError(
                     f"The policy's action became NaN at environment step {experience.end:,}: "
                     "an update left NaN in its weights. Try a lower learning_rate or normalisation."
@@ -60,7 +58,7 @@ class Collector:
                 step = step._replace(final_obs=self._with_memory(step.final_obs))
             if step.ended or step.skipped:
                 actor.restart([*step.ended, *step.skipped])
-                add_episodes(means, "train", step.episodes)
+                add_episodes(self._means, "train", step.episodes)
             if has_memory:
                 step = step._replace(obs=self._with_memory(step.obs))
             experience.add(actor.action, step)

@@ -44,7 +44,9 @@ def changes(stored: dict[str, str], config: EffectiveConfig, folder: Path) -> li
 
 def stored_settings(folder: Path) -> dict[str, str]:
     """From config.gin, which has one `name = value` on each line."""
-    path = folder / CONFIG_FILE
+    path, metrics = folder / CONFIG_FILE, folder / "metrics.jsonl"
+    if not (metrics.exists() and metrics.stat().st_size):  # It failed at once: nothing to protect.
+        return {}
     lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
     pairs = (line.removeprefix("# Given from Python: ").partition(" = ") for line in lines)
     return {name: value for name, equals, value in pairs if equals}
