@@ -80,7 +80,8 @@ def startup() -> None:
             process.terminate()
             process.wait()
     print(
-        f"import torch {statistics.median(bare):.2f} s; first rollout learned from at {statistics.median(ours):.2f} s"
+        f"import torch {statistics.median(bare):.2f} s; "
+        f"first rollout learned from at {statistics.median(ours):.2f} s"
     )
 
 
@@ -90,7 +91,8 @@ def memory() -> None:
             _train(folder, "ppo_acrobot.gin", "train_rl.total_steps = 3276800")
         )
     print(
-        f"ppo_acrobot.gin: {sizes[19]:.0f} MB at its usual end, {sizes[-1]:.0f} MB at ten times that"
+        f"ppo_acrobot.gin: {sizes[19]:.0f} MB at its usual end, "
+        f"{sizes[-1]:.0f} MB at ten times that"
     )
 
 
@@ -102,7 +104,8 @@ def waiting() -> None:
     with trainer.SubprocVecEnv(EnvFactory(Waiting, {"build": 3.0}), 12) as envs:
         envs.reset(0)
         print(
-            f"12 environments that take 3 s to build: ready in {time.perf_counter() - started:.1f} s"
+            f"12 environments that take 3 s to build: "
+            f"ready in {time.perf_counter() - started:.1f} s"
         )
     with tempfile.TemporaryDirectory() as folder:
         bindings = [
@@ -113,7 +116,8 @@ def waiting() -> None:
         bindings += ["steps_per_epoch = 1", "n_epochs = 3", "eval_every = 0"]
         _train(folder, "ppo_acrobot.gin", *(f"train_rl.{b}" for b in bindings)).communicate()
         print(
-            f"12 that sleep 20 ms a step: PPO trains at {_rows(folder)[-1]['timing/fps']:.0f} steps/s"
+            f"12 that sleep 20 ms a step: "
+            f"PPO trains at {_rows(folder)[-1]['timing/fps']:.0f} steps/s"
         )
 
 
@@ -155,7 +159,8 @@ def replay() -> None:
     samplers = (lambda: algorithm.replay.sample(ring, 256), lambda: peer.sample(256))
     ours, theirs = (min(timeit.repeat(sample, number=1000, repeat=5)) * 1000 for sample in samplers)
     print(
-        f"replay: {used / 1e6:.0f} MB for {raw / 1e6:.0f} MB of data; 256 rows in {ours:.0f} us, SB3 {theirs:.0f} us"
+        f"replay: {used / 1e6:.0f} MB for {raw / 1e6:.0f} MB of data; "
+        f"256 rows in {ours:.0f} us, SB3 {theirs:.0f} us"
     )
 
 
@@ -179,7 +184,8 @@ def checkpoints() -> None:
         sum(row["timing/epoch_time"] for row in rows),
     )
     print(
-        f"checkpoints: {sum(saves) / total:.1%} of the run; the first {saves[0]:.3f} s, the last {saves[-1]:.3f} s"
+        f"checkpoints: {sum(saves) / total:.1%} of the run; "
+        f"the first {saves[0]:.3f} s, the last {saves[-1]:.3f} s"
     )
 
 

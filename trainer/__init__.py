@@ -3,8 +3,12 @@
 They load on first use, because worker processes import this package and must not import torch.
 """
 
-import importlib
+import importlib.util  # which gin's reader of includes uses without importing it
 from typing import Any
+
+import gin
+
+from trainer.run.config import reading, registry
 
 __version__ = "0.1.0"
 
@@ -43,11 +47,14 @@ __all__ = sorted(_HOME_OF)
 def __getattr__(name: str) -> Any:
     if name not in _HOME_OF:
         raise AttributeError(f"module 'trainer' has no attribute '{name}'")
-    if name == "train_rl":  # whoever uses it may also parse gin, which must know every name
-        for home in _HOMES:
-            importlib.import_module(f"trainer.{home}")
     return getattr(importlib.import_module(f"trainer.{_HOME_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+# So that gin.parse_config works straight after `import trainer`, shipped configs included.
+registry.load_on_demand(lambda name: name in _HOME_OF and __getattr__(name))
+for _folder in (reading.shipped_configs(), reading.shipped_configs() / "tasks"):
+    gin.add_config_file_search_path(str(_folder))

@@ -209,3 +209,18 @@ print(seen[:1], "torch._dynamo" in sys.modules)
     assert (
         subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "['1'] False"
     )
+
+
+@pytest.mark.parametrize("what", ["layer", "parameter", "numpy number"])
+def test_whatever_is_replaced_in_a_module_takes_effect_at_once(what):
+    module = nn.Sequential(Scale())
+    module[0].factor = np.float32(1)
+    fn = capture(module)
+    fn(X), fn(X)
+    if what == "layer":
+        module[0] = Scale()
+    if what == "parameter":
+        module[0].weight = nn.Parameter(torch.tensor(3.0))
+    else:
+        module[0].factor = np.float32(3)
+    np.testing.assert_array_equal(fn(X), X * 3)

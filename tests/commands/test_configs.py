@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from PIL import Image
 
 import trainer
-from support.runs import ALGORITHMS, BOX_ONLY, contents, metrics
+from support.runs import ALGORITHMS, BOX_ONLY, ROOT, contents, metrics, small, train
 from trainer.run.folder import locked
 
 BASE = """train_rl.env_name = 'CartPole-v1'
@@ -59,6 +61,7 @@ def _config(tmp_path):
         ("train_rl.n_envs = 2.5", "a whole number"),
         ("train_rl.n_envs = 70000", "at most"),
         ("train_rl.device = 'gpu'", "auto, cpu, cuda"),
+        ("train_rl.wrappers = ['gymnasium.wrappers:TimeLimit']", "'max_episode_steps'"),
         ("PPO.gamma = 1.5", "at most 1"),
         ("PPO.gamma = 0,99", "decimal point (0.99)"),
         ("PPO.gamma: 0.99", "Name.parameter = value"),
@@ -203,8 +206,6 @@ def test_config_gin_repeats_the_run_from_anywhere(cli, tmp_path, monkeypatch):
 
 
 def test_a_run_started_from_python_can_be_repeated_from_its_config(cli):
-    from support.runs import small, train
-
     train(
         "first",
         algorithm=small(
@@ -290,3 +291,44 @@ def test_export_includes_normalisation_and_scaling_and_lists_wrappers(cli):
     np.testing.assert_allclose(actions, [policy.act(obs) for obs in observations], atol=1e-5)
     assert session.get_modelmeta().custom_metadata_map["wrappers_not_included"] == '["FrameStack"]'
     assert b"site-packages" not in Path("p.onnx").read_bytes()
+
+
+def test_an_environment_named_by_id_keeps_its_bindings(cli):
+    registration = "\nimport gymnasium\ngymnasium.register('Maze2-v0', 'mine2:Maze2')"
+    Path("mine2.py").write_text(USERS_MODULE.format(n=2) + registration)
+    chosen = (*RUN, "--config=import mine2\ntrain_rl.env_name = 'Maze2-v0'")
+    assert cli(*chosen)[0] == 0
+    assert "Maze2.size = 9 (was 3)" in cli(*chosen, "--config=Maze2.size = 9")[2]
+    overridden = "--config=Maze2.size = 9\ntrain_rl.env_kwargs = {'size': 4}"
+    assert "no effect on this run: Maze2.size" in cli("check", RUN[0], chosen[2], overridden)[2]
+
+
+def test_what_config_gin_cannot_hold_is_never_silently_dropped(cli):
+    train("out", wrappers=[lambda env: env])
+    status, _, err = cli("evaluate", "--output_dir=out")
+    assert status == 2 and "train_rl.wrappers = [<" in err
+    assert cli("evaluate", "--output_dir=out", "--config=train_rl.wrappers = []")[0] == 0
+    status, _, err = cli("export", "--output_dir=out", "--to=p.onnx")
+    assert status == 0 and "<lambda>" in err
+
+
+def test_a_metric_that_never_comes_and_a_stretched_epsilon_are_announced(cli):
+    dqn = "--config=train_rl.algorithm = @DQN\ntrain_rl.best_metric = 'los/q'"
+    assert "no metric 'los/q' so far. Did you mean 'loss/q'?" in cli(*RUN, dqn)[2]
+    assert "stretch" in cli(*RUN, dqn, "--config=train_rl.n_epochs = 3")[2]
+
+
+def test_slips_in_python_are_config_errors(tmp_path):
+    with pytest.raises(trainer.ConfigError, match="Did you mean 'total_steps'"):
+        train(tmp_path, total_step=4)
+    with pytest.raises(trainer.ConfigError, match=r"a function of \(step, total_steps\)"):
+        train(tmp_path, algorithm=small("PPO", learning_rate=lambda progress: progress))
+
+
+def test_gin_can_be_parsed_straight_after_importing_the_package():
+    script = """import gin, sys, trainer
+assert "torch" not in sys.modules
+gin.parse_config("include 'sac_pendulum.gin'")
+print(gin.query_parameter("SAC.learning_rate"), gin.query_parameter("train_rl.env_name"))"""
+    out = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert out == "0.001 Pendulum-v1\n"

@@ -1,5 +1,7 @@
 """Environments that are already vectorised."""
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -86,3 +88,27 @@ def test_nested_and_masked_spaces_train(mode, recurrent, tmp_path):
     algorithm = small("PPO", recurrent=recurrent, sequence_length=4)
     train(tmp_path, env_class=Many, env_kwargs={"mode": mode, "make": make}, algorithm=algorithm)
     assert metrics(tmp_path)[-1]["eval/episode_length"] >= 1
+
+
+class Counted(gym.vector.VectorWrapper):
+    steps = 0
+
+    def step(self, actions):
+        self.steps += 1
+        return super().step(actions)
+
+    def state_dict(self):
+        return self.steps
+
+    def load_state_dict(self, state):
+        self.steps = state
+
+
+def test_a_wrappers_state_is_kept_but_does_not_pass_for_the_environments(tmp_path, caplog):
+    source = functools.partial(gym.make_vec, "CartPole-v1")
+    settings = {"env_class": source, "wrappers": [Counted]}
+    settings["callbacks"] = [lambda run: run.log("my/steps", run.envs.call("steps")[0])]
+    for epochs in (1, 2):
+        train(tmp_path, **settings, n_epochs=epochs)
+    assert "start new episodes" in caplog.text and metrics(tmp_path)[-1]["my/steps"] == 64
+    assert load_policy(tmp_path).act(np.zeros(4)) in (0, 1)

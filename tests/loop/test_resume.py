@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import gymnasium as gym
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -146,6 +147,8 @@ def test_a_counter_in_a_users_algorithm_is_kept(interrupted, tmp_path):
     ("settings", "cause"),
     [
         ({"env_class": envs.Unrepeatable}, "led to another observation"),
+        ({"wrappers": [gym.wrappers.NormalizeReward]}, "another observation or reward"),
+        ({"callbacks": [lambda run: run.envs.call("loaded", "x")]}, "calls of loaded"),
         ({"restore_envs": False}, "restore_envs is off"),
     ],
 )
@@ -198,6 +201,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(victim, damage, tmp_p
         data if damage == "flip" else data[:100]
     )
     train(tmp_path / "parts", **DQN, n_epochs=4, eval_every=0)
+    assert (tmp_path / "parts/checkpoints/damaged-epoch-000003").is_dir()
     assert "damaged" in caplog.text and "Using epoch-000002" in caplog.text
     assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")
 

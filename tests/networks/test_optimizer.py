@@ -65,3 +65,12 @@ def test_following_is_one_operation_that_allocates_nothing():
     assert [event.name for event in profile.events() if event.name.startswith("aten::")] == [
         "aten::lerp_"
     ]
+
+
+def test_a_loss_from_before_a_step_is_refused():
+    actor, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+    optimizers = [Optimizer(module.parameters(), 0.1) for module in (actor, critic)]
+    stale = critic(actor(torch.ones(2))).sum()
+    optimizers[1].step(critic(torch.ones(2)).sum())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        optimizers[0].step(stale)

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, np.generic, type(None))
 
 
 class Watch:
@@ -44,18 +45,19 @@ class Watch:
         for name, value in _attributes(module).items():
             if not _same(before.get(name, ...), value):
                 self.assigned = f"{type(module).__name__}.{name}"
-            if (id(module), name) not in self._read:
+            # Containers reach their layers without naming them.
+            if (id(module), name) not in self._read and name not in module._modules:
                 continue
             if isinstance(value, Tensor):
                 self._tensors.append(value)
-            for holder in (vars(module), module._buffers):
-                if name in holder and isinstance(value, (*_PLAIN, Tensor)):
+            for holder in (vars(module), module._buffers, module._parameters, module._modules):
+                if name in holder and isinstance(value, (*_PLAIN, Tensor, nn.Module)):
                     self._values.append((holder, name, value))
 
     def change(self) -> str | None:
         """What is no longer as the function found it, if anything. Runs before every replay."""
         for holder, name, value in self._values:
-            if holder[name] is not value and not _same(holder[name], value):
+            if holder.get(name) is not value and not _same(holder.get(name), value):
                 return f"the attribute '{name}'"
         if list(map(torch.Tensor.data_ptr, self._tensors)) != self._addresses:
             return "the memory of a parameter or buffer"
@@ -64,7 +66,7 @@ class Watch:
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     own = object.__getattribute__(module, "__dict__")
-    return {**own, **own.get("_parameters", {}), **own.get("_buffers", {})}
+    return own | own.get("_parameters", {}) | own.get("_buffers", {}) | own.get("_modules", {})
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -121,6 +121,13 @@ class Algorithm(_Settings):
         """Environment steps of uniformly random actions at the start."""
         return 0
 
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether anything in it follows the share of the run that is done."""
+        return any(
+            getattr(schedule, "steps", None) is None for schedule in self._schedules.values()
+        )
+
     def make_experience(self) -> Experience:
         return self._experience(self.cycle_steps)
 

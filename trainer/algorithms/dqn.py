@@ -39,7 +39,7 @@ class DQN(OffPolicy):
     max_grad_norm: Positive | None = 10.0
     double: bool = False  # type: ignore[assignment]  # it hides nn.Module.double
     dueling: Annotated[bool, FIXED] = False
-    noisy: Annotated[bool, FIXED] = False  # explores by noisy layers, with ε = 0
+    noisy: Annotated[bool, FIXED] = False  # explores beside ε, which may then be 0
     n_quantiles: Annotated[Count | None, FIXED] = None
 
     updates_per_step: ClassVar[float] = 0.25
@@ -68,7 +68,7 @@ class DQN(OffPolicy):
             min(clock.progress / self.exploration_fraction, 1) if self.exploration_fraction else 1
         )
         first, last = self.exploration_initial_eps, self.exploration_final_eps
-        self._epsilon = 0.0 if self.noisy else first + done * (last - first)
+        self._epsilon = first + done * (last - first)
         self.policy.head.epsilon.fill_(self._epsilon)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics:

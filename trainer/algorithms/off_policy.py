@@ -43,6 +43,11 @@ class OffPolicy(Algorithm):
     def random_steps(self) -> int:
         return self.learning_starts if hasattr(self.policy.head.packed, "random") else 0
 
+    @property
+    def depends_on_length(self) -> bool:
+        explores = getattr(self, "exploration_fraction", 0)
+        return super().depends_on_length or bool(explores) or hasattr(self.replay, "beta")
+
     def make_experience(self) -> Experience:
         name, steps = type(self).__name__, self.buffer_size // self.n_envs
         if self.buffer_size < self.batch_size or steps < self.train_freq:

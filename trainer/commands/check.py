@@ -4,6 +4,8 @@ import contextlib
 from typing import Any
 
 from trainer.commands.configuring import configured, warn_of_unused
+from trainer.run.archives import check_storable
+from trainer.run.errors import ConfigError
 
 _STEPS = 20
 
@@ -12,7 +14,7 @@ def main(flags: Any) -> None:
     with configured(flags) as (settings, config), contextlib.ExitStack() as cleanup:
         from trainer.loop import opening
         from trainer.loop.parts import Parts, choose_folder
-        from trainer.loop.persistence import start_from
+        from trainer.loop.persistence import callback_states, start_from
         from trainer.run.folder import holds_a_run
         from trainer.training import train_rl
 
@@ -26,7 +28,13 @@ def main(flags: Any) -> None:
         obs = parts.envs.reset(settings.seed)
         for _ in range(_STEPS):
             obs = parts.envs.step(parts.collector.actor(obs)).obs
-        warn_of_unused(config)
+        try:
+            check_storable(
+                {"environment": parts.envs.own_states(), "callbacks": callback_states(parts)}
+            )
+        except TypeError as error:
+            raise ConfigError(str(error)) from None
+        warn_of_unused(config, settings)
 
         spec, algorithm, total = parts.envs.spec, parts.algorithm, parts.clock.total_steps
         weights = sum(p.numel() for p in algorithm.parameters() if p.requires_grad)

@@ -1,6 +1,7 @@
 """From flags and gin files to `Settings`."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,10 +46,22 @@ def stored_config(flags: Any) -> Path:
 
 
 @contextlib.contextmanager
-def configured(flags: Any, first: Path | None = None) -> Iterator[tuple["Settings", AppliedConfig]]:
-    """Inside it, an error about a setting gains the file and line that bound it."""
+def configured(
+    flags: Any, first: Path | None = None, needs: str = ".*"
+) -> Iterator[tuple["Settings", AppliedConfig]]:
+    """Inside it, an error about a setting gains the file and line that bound it.
+
+    `needs` matches the settings that the command cannot do without.
+    """
     statements = _read(flags, first)  # before the slow imports, so that a slip is told at once
-    train_rl = trainer.train_rl
+    if lost := [f"{k} = {v}" for k, v in statements.unwritten.items() if re.fullmatch(needs, k)]:
+        raise ConfigError(
+            "This run was started from Python with objects that its config.gin cannot hold:\n  "
+            + "\n  ".join(lost)
+            + "\nBind each with --config, or use trainer.train_rl and trainer.load_policy."
+        )
+    for name in trainer.__all__:  # all, so that a misspelt name can be matched against them
+        getattr(trainer, name)
     from trainer.loop.settings import Settings
 
     stored = [b.value for b in statements.bindings if b[1:3] == ("train_rl", "import_paths")]
@@ -60,15 +73,18 @@ def configured(flags: Any, first: Path | None = None) -> Iterator[tuple["Setting
     known = set(sys.modules)
     config = AppliedConfig(statements)
     try:
-        settings = checked(Settings, "train_rl")(**gin.get_bindings(train_rl))
-        _remember_folders(settings, folders, known)
+        settings = checked(Settings, "train_rl")(**gin.get_bindings(trainer.train_rl))
+        if needs:
+            _remember_folders(settings, folders, known)
         yield settings, config
     except ConfigError as error:
         raise ConfigError(config.locate(error)) from None
 
 
-def warn_of_unused(config: AppliedConfig) -> None:
-    if unused := config.without_effect():
+def warn_of_unused(config: AppliedConfig, settings: "Settings") -> None:
+    from trainer.loop.environments import overridden_bindings
+
+    if unused := config.without_effect() + overridden_bindings(settings):
         logging.warning("These bindings have no effect on this run: %s.", ", ".join(unused))
 
 

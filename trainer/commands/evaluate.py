@@ -13,11 +13,16 @@ from trainer.commands.outputs import output_path, write_output
 from trainer.run.errors import ConfigError
 from trainer.run.seeds import EVALUATION_ENVS, derive_seed
 
+_NEEDS = r"train_rl\.(eval_)?(env_\w+|wrappers)"
+
 
 def main(flags: Any) -> None:
     video = flags.video and output_path(flags.video, "--video", (".gif", ".mp4"))
     # Only the result goes to stdout, whatever the user's code prints.
-    with contextlib.redirect_stdout(sys.stderr), configured(flags, stored_config(flags)) as (s, _):
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        configured(flags, stored_config(flags), _NEEDS) as (s, _),
+    ):
         result = _evaluate(s, flags.checkpoint, video)
     print(json.dumps(result))
 

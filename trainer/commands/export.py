@@ -10,12 +10,13 @@ from trainer.commands.outputs import output_path, write_output
 
 def main(flags: Any) -> None:
     path = output_path(flags.to, "--to", (".onnx",))
-    with configured(flags, stored_config(flags)) as (settings, _):
+    with configured(flags, stored_config(flags), needs="") as (settings, config):
         from trainer.commands.policies import policy_of_run
-        from trainer.loop.environments import training_factory
         from trainer.loop.onnx_export import to_onnx
 
-        wrappers = [getattr(w, "__name__", repr(w)) for w, _ in training_factory(settings).wrappers]
+        given = (item[0] if isinstance(item, tuple | list) else item for item in settings.wrappers)
+        wrappers = [getattr(wrapper, "__name__", str(wrapper)) for wrapper in given]
+        wrappers += filter(None, [config.unwritten.get("train_rl.wrappers")])
         model = to_onnx(policy_of_run(settings, flags.checkpoint), wrappers)
     write_output(path, model.SerializeToString())
     inputs, outputs = (

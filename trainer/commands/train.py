@@ -15,7 +15,7 @@ def main(flags: Any) -> None:
     ):
         from trainer.training import train
 
-        train(settings, when_built=lambda: warn_of_unused(config))
+        train(settings, when_built=lambda: warn_of_unused(config, settings))
 
 
 def _names_an_environment(flags: Any) -> bool:

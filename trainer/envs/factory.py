@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from trainer.envs import suites
+from trainer.run.config import registry
 from trainer.run.errors import ConfigError, suggestion
 from trainer.run.references import import_module
 from trainer.run.settings import Reference, convert
@@ -96,7 +97,10 @@ class EnvFactory:
 
     @property
     def is_vector(self) -> bool:
-        return inspect.isclass(self.source) and issubclass(self.source, gym.vector.VectorEnv)
+        source: Any = getattr(self.source, "func", self.source)  # through functools.partial
+        if inspect.isclass(source):
+            return issubclass(source, gym.vector.VectorEnv)
+        return callable(source) and "num_envs" in inspect.signature(source).parameters
 
     def rendering(self) -> "EnvFactory":
         """The same environment, drawing into arrays."""
@@ -112,13 +116,21 @@ class EnvFactory:
         for module in self.modules:
             import_module(module, "train_rl.env_name")
         names = [*self.kwargs, *filter(None, [self.index_kwarg])]
-        creator: Any = self.source
         if isinstance(self.source, Registration):
-            with suites.explaining_missing_extras():
-                creator = self.source.entry_point
-                creator = load_env_creator(creator) if isinstance(creator, str) else creator
             names = [name for name in names if name not in inspect.signature(gym.make).parameters]
-        _check_arguments(creator, names, self.name, "train_rl.env_kwargs")
+        with suites.explaining_missing_extras():
+            _check_arguments(self._creator(), names, self.name, "train_rl.env_kwargs")
+
+    def configurable(self) -> Any:
+        """Gin's entry for the environment's class, if it has one. Imports nothing new."""
+        entry = getattr(self.source, "entry_point", None)
+        if isinstance(entry, str) and entry.partition(":")[0] not in sys.modules:
+            return None
+        return registry.configurable_of(self._creator())
+
+    def _creator(self) -> Any:
+        creator = self.source.entry_point if isinstance(self.source, Registration) else self.source
+        return load_env_creator(creator) if isinstance(creator, str) else creator
 
     def arguments(self, index: int) -> dict[str, Any]:
         """A copy for each environment, as a worker process would have."""
@@ -172,7 +184,23 @@ def _wrapper(item: Any) -> Wrapper:
     _check_arguments(
         wrapper, list(arguments), getattr(wrapper, "__name__", ""), "train_rl.wrappers"
     )
+    _check_required(wrapper, arguments)
     return wrapper, arguments
+
+
+def _check_required(wrapper: Any, arguments: dict[str, Any]) -> None:
+    if registry.configurable_of(wrapper) or id(wrapper) in registry.scoped_references():
+        return  # gin may supply them
+    try:
+        inspect.signature(wrapper).bind(None, **arguments)
+    except ValueError:  # it has no signature
+        return
+    except TypeError as error:
+        name = getattr(wrapper, "__name__", "A wrapper")
+        raise ConfigError(
+            f"{name}: {error}. Give arguments as a pair: ({name}, {{'name': value}}).",
+            "train_rl.wrappers",
+        ) from None
 
 
 def _parameters(target: Any) -> set[str] | None:
@@ -199,6 +227,11 @@ def _check_arguments(target: Any, names: list[str], label: str, setting: str) ->
 def _check_is_environment(env: Any, name: str) -> None:
     if any(base.__module__.startswith("gym.") for base in type(env).__mro__):
         raise ConfigError(f"{name} is written for the old `gym`. {OLD_GYM_ADVICE}")
+    if isinstance(env, gym.vector.VectorEnv):
+        raise ConfigError(
+            f"{name} makes a vector environment. Give it a `num_envs` parameter, so that the "
+            "trainer knows it for one."
+        )
     for attribute in ("observation_space", "action_space", "reset", "step"):
         if not hasattr(env, attribute):
             raise ConfigError(f"{name} is not an environment: it has no `{attribute}`.")

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gin
+from absl import logging
 
 from trainer.envs.vector.base import VecEnv
-from trainer.run.errors import ConfigError, nearest
+from trainer.run.errors import ConfigError, nearest, suggestion
 from trainer.run.settings import Count, NonNegative, Reference, checked, convert
 
 
@@ -28,6 +29,8 @@ class Run:
 
     def log(self, tag: str, value: float) -> None:
         """Add a scalar to this epoch's, in TensorBoard and metrics.jsonl."""
+        if tag in ("epoch", "env_steps", "gradient_steps"):
+            raise ConfigError(f"A callback cannot log '{tag}', which is one of the run's counters.")
         self.metrics[tag] = float(value)
 
     def stop(self) -> None:
@@ -58,6 +61,20 @@ def check_metric(tag: str, evaluates: bool, setting: str) -> None:
         )
 
 
+class WantedMetric:
+    """A tag that something waits for. Warns once if an evaluated epoch has passed without it."""
+
+    def __init__(self, tag: str, setting: str) -> None:
+        self._tag, self._setting, self._settled = tag, setting, False
+
+    def is_in(self, metrics: dict[str, float]) -> bool:
+        if self._tag not in metrics and not self._settled and "eval/episode_return" in metrics:
+            hint = suggestion(self._tag, metrics)
+            logging.warning("%s: there is no metric '%s' so far.%s", self._setting, self._tag, hint)
+        self._settled |= self._tag in metrics or "eval/episode_return" in metrics
+        return self._tag in metrics
+
+
 @gin.configurable(module="trainer")
 class EarlyStopping:
     """Stops when `metric` reaches `threshold`, or has not improved in `patience` measurements."""
@@ -75,10 +92,11 @@ class EarlyStopping:
             raise ConfigError("EarlyStopping needs a threshold, a patience or both.")
         self.metric, self._sign = metric, 1 if mode == "max" else -1
         self._threshold, self._patience, self._min_delta = threshold, patience, min_delta
+        self._wanted = WantedMetric(metric, "EarlyStopping.metric")
         self._best, self._waited = -math.inf, 0
 
     def __call__(self, run: Run) -> None:
-        if self.metric not in run.metrics:
+        if not self._wanted.is_in(run.metrics):
             return
         score = self._sign * run.metrics[self.metric]
         improved = score > self._best + self._min_delta

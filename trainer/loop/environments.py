@@ -11,6 +11,7 @@ from trainer.envs.vector.adapter import VectorAdapter
 from trainer.envs.vector.base import VecEnv
 from trainer.envs.vector.subproc import SubprocVecEnv
 from trainer.loop.settings import Settings
+from trainer.run.config import registry
 from trainer.run.errors import ConfigError, suggestion
 
 _BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv")
@@ -26,6 +27,16 @@ def evaluation_factory(s: Settings, first_index: int) -> EnvFactory:
     return EnvFactory.resolve(
         s.env_name, s.env_class, kwargs, wrappers, s.env_index_kwarg, first_index
     )
+
+
+def overridden_bindings(s: Settings) -> list[str]:
+    """Those that lose to `env_class`, or to arguments that the environment is given outright."""
+    factory, lost = training_factory(s), ["train_rl.env_name"] * bool(s.env_name and s.env_class)
+    if found := factory.configurable():
+        given = getattr(factory.source, "kwargs", {}) | factory.arguments(0)
+        bound = registry.bindings().get(("", found.selector), {})
+        lost += [f"{registry.short_name(found)}.{name}" for name in bound if name in given]
+    return lost
 
 
 def evaluation_count(s: Settings) -> int:

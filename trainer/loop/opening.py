@@ -6,10 +6,13 @@ from typing import Any
 
 from absl import logging
 
+from trainer.loop.environments import training_factory
 from trainer.loop.parts import Parts
 from trainer.loop.persistence import Persistence
 from trainer.loop.settings import Settings
 from trainer.run.archives import write_atomically
+from trainer.run.config import registry
+from trainer.run.config.reading import FROM_PYTHON
 from trainer.run.config.writing import EffectiveConfig
 from trainer.run.errors import ConfigError
 from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER
@@ -19,6 +22,8 @@ def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConf
     config = EffectiveConfig()
     arguments = vars(s) | {"env_kwargs": s.env_kwargs or {}}
     config.add_call(train_rl, {k: v for k, v in arguments.items() if k != "output_dir"})
+    if environment := training_factory(s).configurable():  # also where an id names it
+        config.add_fixed(environment)
     config.add_user_bindings()
     config.fixed.add(
         "train_rl.algorithm"
@@ -29,9 +34,12 @@ def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConf
 def changes(stored: dict[str, str], config: EffectiveConfig, folder: Path) -> list[str]:
     """The harmless differences from a stored run. Any other is refused."""
     differences = {
-        name: f"{name} = {value} (was {stored[name]})"
-        for name, value in config.settings.items()
-        if stored.get(name, value) != value
+        name: f"{name} = {config.settings.get(name, 'unset')} (was {stored.get(name, 'unset')})"
+        for name in sorted(stored | config.settings)
+        if stored
+        and stored.get(name) != config.settings.get(name)
+        # One of ours is on one side only if it is new in this release, or its owner was swapped.
+        and ((name in stored and name in config.settings) or _is_users(name))
     }
     if refused := [text for name, text in differences.items() if name in config.fixed]:
         raise ConfigError(
@@ -42,13 +50,18 @@ def changes(stored: dict[str, str], config: EffectiveConfig, folder: Path) -> li
     return list(differences.values())
 
 
+def _is_users(setting: str) -> bool:
+    found = registry.matching(setting.rpartition(".")[0].split("/")[-1])
+    return not (found and registry.is_ours(found[0]))
+
+
 def stored_settings(folder: Path) -> dict[str, str]:
     """From config.gin, which has one `name = value` on each line."""
     path, metrics = folder / CONFIG_FILE, folder / "metrics.jsonl"
     if not (metrics.exists() and metrics.stat().st_size):  # It failed at once: nothing to protect.
         return {}
     lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
-    pairs = (line.removeprefix("# Given from Python: ").partition(" = ") for line in lines)
+    pairs = (line.removeprefix(FROM_PYTHON).partition(" = ") for line in lines)
     return {name: value for name, equals, value in pairs if equals}
 
 
@@ -68,7 +81,7 @@ def open_run(parts: Parts, persistence: Persistence, config: EffectiveConfig) ->
         )
         for change in changed:
             logging.info("Changed: %s", change)
-        if persistence.was_stretched and parts.algorithm.set_schedules(clock):
+        if persistence.was_stretched and parts.algorithm.depends_on_length:
             logging.warning(
                 "The run's length has changed, so schedules over the whole run stretch."
             )

@@ -9,6 +9,7 @@ from absl import logging
 
 from trainer.envs.spec import EnvSpec
 from trainer.loop import generators
+from trainer.loop.callbacks import WantedMetric
 from trainer.loop.environments import spec_differences
 from trainer.loop.parts import Parts
 from trainer.loop.saved_policy import find_checkpoint
@@ -36,6 +37,7 @@ class Persistence:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._checkpoints = parts, Checkpoints(parts.folder)
         self.standing, self.was_stretched = Standing(), False
+        self._best_metric = WantedMetric(parts.settings.best_metric, "train_rl.best_metric")
         self._segments: dict[str, str] = {}
         self._saved_name, self._saved_time, self._saved_at = "", 0, time.monotonic()
 
@@ -52,7 +54,7 @@ class Persistence:
 
     def note_if_best(self, metrics: dict[str, float]) -> bool:
         s, standing = self._parts.settings, self.standing
-        if s.best_metric not in metrics:
+        if not self._best_metric.is_in(metrics):
             return False
         score, by = (
             metrics[s.best_metric] * (1 if s.best_mode == "max" else -1),
@@ -93,7 +95,7 @@ class Persistence:
                 "collector": parts.collector.state_dict(),
                 "eval_envs": parts.evaluator.envs.own_states() if parts.evaluator else [],
                 "means": parts.algorithm.setup.means.state_dict(),
-                "callbacks": {k: c.state_dict() for k, c in _stateful(parts.callbacks).items()},
+                "callbacks": callback_states(parts),
                 "generators": generators.state_dict(),
             },
         }
@@ -139,7 +141,7 @@ class Persistence:
             parts.evaluator.envs.load_own_states(state["eval_envs"])
         generators.load_state_dict(state["generators"])
         self._segments = dict(checkpoint.segments)
-        self._checkpoints.discard_after(checkpoint.path.name)
+        self._checkpoints.set_aside_after(checkpoint.path.name)
         self._mark_saved()
 
     def _mark_saved(self) -> None:
@@ -174,6 +176,10 @@ def _require_fit(parts: Parts, checkpoint: Checkpoint, heading: str) -> None:
 
 def _last_row(segment_name: str) -> int:
     return int(segment_name.removesuffix(".safetensors").rpartition("-")[2])
+
+
+def callback_states(parts: Parts) -> dict[str, Any]:
+    return {key: callback.state_dict() for key, callback in _stateful(parts.callbacks).items()}
 
 
 def _stateful(callbacks: list[Any]) -> dict[str, Any]:

@@ -64,6 +64,9 @@ class Optimizer(nn.Module):
             self.second_moment.lerp_(gradient * gradient, self.second_rate * on)
             direction = self.first_moment / (self.second_moment.sqrt() + self.eps)
             self._flat.sub_(direction * (self.learning_rate * on))
+            # Now autograd refuses a loss that was computed from the old values, as it would with
+            # torch's optimisers. The views do not share the vector's version counter.
+            torch.autograd.graph.increment_version(self._trained)
             if self._is_adam:
                 for rate, beta in zip((self.first_rate, self.second_rate), _BETAS, strict=True):
                     following = rate / (rate + beta)

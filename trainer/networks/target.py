@@ -18,7 +18,8 @@ class Target(nn.Module):
         shared = [module for module in source.modules() if isinstance(module, Normalizer)]
         self.network: Any = copy.deepcopy(source, {id(module): module for module in shared})
         self.network.requires_grad_(False).eval()
-        self._flat = flatten(list(self.network.parameters()))
+        self._own = list(self.network.parameters())
+        self._flat = flatten(self._own)
         self._sources = list(source.parameters())
         self._parts: list[tuple[Tensor, Tensor]] = []
         self._addresses: list[int] = []
@@ -41,5 +42,6 @@ class Target(nn.Module):
             self._addresses[:] = addresses
         for own, source in self._parts:
             own.copy_(source) if isinstance(tau, float) and tau == 1 else own.lerp_(source, tau)
+        torch.autograd.graph.increment_version(self._own)
         for own, source in self._followers:
             own.copy_(source)

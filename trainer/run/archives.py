@@ -10,11 +10,18 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from trainer.run.errors import ConfigError
+
 _NEST = "__nest__"  # the tensor that holds the JSON
 
 
 class DamagedError(Exception):
     """A stored file is missing, or is not what was written."""
+
+
+def check_storable(nest: Any) -> None:
+    """Raises TypeError, naming the first thing that an archive cannot hold."""
+    _encode(nest, {}, "")
 
 
 def write_archive(path: Path, nest: Any) -> str:
@@ -26,11 +33,18 @@ def write_archive(path: Path, nest: Any) -> str:
     return checksum(data)
 
 
-def read_archive(path: Path, expected_checksum: str) -> Any:
+def read_stored(path: Path) -> bytes:
+    """Only a missing file is damage. Any other failure may pass, so nothing is stepped over."""
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{path.name} is missing") from None
     except OSError as error:
-        raise DamagedError(f"{path.name}: {error.strerror}") from None
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_archive(path: Path, expected_checksum: str) -> Any:
+    data = read_stored(path)
     if checksum(data) != expected_checksum:
         raise DamagedError(f"{path.name} does not match its checksum")
     arrays = safetensors.numpy.load(data)

@@ -15,7 +15,14 @@ from typing import Any
 
 from absl import logging
 
-from trainer.run.archives import DamagedError, checksum, read_archive, write_archive, write_synced
+from trainer.run.archives import (
+    DamagedError,
+    checksum,
+    read_archive,
+    read_stored,
+    write_archive,
+    write_synced,
+)
 from trainer.run.errors import ConfigError, RunError
 
 FORMAT_VERSION = 1
@@ -33,9 +40,9 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            manifest = json.loads((path / _MANIFEST).read_bytes())
-            version, content = int(manifest["format_version"]), manifest.get("content")
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            manifest = json.loads(read_stored(path / _MANIFEST))
+            version, content = manifest["format_version"] + 0, manifest.get("content")
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise DamagedError(f"{_MANIFEST} cannot be read ({error})") from None
         if manifest.get("checksum") != _manifest_checksum(version, content):
             raise DamagedError(f"{_MANIFEST} does not match its checksum")
@@ -118,11 +125,12 @@ class Checkpoints:
             partial.rename(self.path / name)
             _sync_folder(self.path)
 
-    def discard_after(self, name: str) -> None:
-        """Remove the damaged checkpoints that a resumed run has stepped back over."""
+    def set_aside_after(self, name: str) -> None:
+        """Rename the checkpoints that a resumed run stepped back over. Parts may be whole."""
         names = self.names()
         for newer in names[: names.index(name)]:
-            self._remove(newer)
+            shutil.rmtree(self.path / f"damaged-{newer}", ignore_errors=True)
+            (self.path / newer).rename(self.path / f"damaged-{newer}")
 
     def prune(self, keep: int, best: str | None) -> None:
         """Keep the newest `keep` whole. The best stays too, but holds no segments alive."""

@@ -38,6 +38,7 @@ def import_module(name: str, setting: str | None = None) -> Any:
 def load(name: str, setting: str) -> Any:
     """What 'module:Name' or a configurable's name stands for."""
     if ":" not in name:
+        getattr(sys.modules["trainer"], name, None)  # ours register when first used
         if matches := registry.matching(name) if name.isidentifier() else []:
             return matches[0].wrapper
         hint = suggestion(name, registry.names())

@@ -64,6 +64,8 @@ def checked(fn: _Function, owner: str | None = None) -> _Function:
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs.keys() - signature.parameters.keys():
+            raise ConfigError(f"{owner} has no '{name}'.{suggestion(name, signature.parameters)}")
         bound = signature.bind(*args, **kwargs)
         for name, value in bound.arguments.items():
             annotation = signature.parameters[name].annotation
@@ -97,6 +99,14 @@ def convert(value: Any, annotation: Any, setting: str) -> Any:
         raise ConfigError(message, setting) from None
 
 
+def _is_schedule(value: Any) -> bool:
+    try:
+        inspect.signature(value).bind(0, 1)
+    except (TypeError, ValueError):
+        return False
+    return not _makes_objects(value)
+
+
 def _makes_objects(value: Any) -> bool:
     return inspect.isclass(value) or hasattr(value, "is_checked")
 
@@ -108,7 +118,7 @@ class _MismatchError(Exception):
 def _convert(value: Any, annotation: Any, setting: str) -> Any:
     origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is Annotated:
-        if SCHEDULABLE in parts and callable(value) and not _makes_objects(value):
+        if SCHEDULABLE in parts and _is_schedule(value):
             return value
         value = _convert(value, float if SCHEDULABLE in parts else parts[0], setting)
         fits = all(value in part for part in parts if isinstance(part, Range))
@@ -143,7 +153,9 @@ def _describe(annotation: Any) -> str:
     if origin is Annotated:
         noun = _describe(float if SCHEDULABLE in parts else parts[0])
         noun += "".join(f" ({part})" for part in parts if isinstance(part, Range))
-        return noun + " or a schedule such as @linear()" * (SCHEDULABLE in parts)
+        return noun + " or a schedule: @linear(), or a function of (step, total_steps)" * (
+            SCHEDULABLE in parts
+        )
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_describe, parts))
     if origin is Literal:

@@ -1,5 +1,6 @@
 """An environment that is already vectorised, in any of Gymnasium's autoreset modes."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ from trainer.envs.spec import (
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError
+from trainer.run.errors import ConfigError
 from trainer.run.seeds import derive_seed
 
 Mode = gym.vector.AutoresetMode
@@ -91,15 +93,23 @@ class VectorAdapter(VecEnv):
         state: dict[str, Any] = {
             "envs": [{"seed": self._seed, "episode": self._steps}] * self.n_envs
         }
-        if save := self._find("state_dict"):
-            state["vector"] = save(), self._buffers.obs, self._totals, self._resetting
+        state["layers"] = self.own_states()
+        if self._env.unwrapped in self._stateful():
+            state["vector"] = self._buffers.obs, self._totals, self._resetting
         return state
+
+    def own_states(self) -> list[Any]:
+        return [copy.deepcopy(layer.state_dict()) for layer in self._stateful()]
+
+    def load_own_states(self, states: list[Any]) -> None:
+        for layer, state in zip(self._stateful(), states, strict=False):
+            layer.load_state_dict(state)
 
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         self._seed, self._steps = state["envs"][0]["seed"], state["envs"][0]["episode"]
+        self.load_own_states(state.get("layers", []))
         if "vector" in state and replay:
-            own, obs, self._totals, self._resetting = state["vector"]
-            self._find("load_state_dict")(own)
+            obs, self._totals, self._resetting = state["vector"]
             for name, array in obs.items():
                 self._buffers.obs[name][...] = array
             return self._buffers.obs, {}
@@ -113,13 +123,20 @@ class VectorAdapter(VecEnv):
             self._env = None
 
     def _make(self) -> Any:
-        kwargs, source = self._factory.arguments(0), self._factory.source
-        parameters = inspect.signature(source.__init__).parameters  # type: ignore[misc]
+        kwargs = self._factory.arguments(0)
+        source: Any = self._factory.source
+        parameters = inspect.signature(source).parameters
         takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
         if "n_envs" in parameters or "num_envs" in parameters or takes_any:
             kwargs.setdefault("n_envs" if "n_envs" in parameters else "num_envs", self.n_envs)
-        env = self._wrap(source(**kwargs))  # type: ignore[operator]
+        env = self._wrap(source(**kwargs))
         for wrapper, arguments in self._factory.wrappers:
+            if gym.Wrapper in getattr(wrapper, "__mro__", ()):
+                raise ConfigError(
+                    f"{wrapper.__name__} wraps one environment. {self._factory.name} is a vector "
+                    "environment, and takes wrappers such as those of gymnasium.wrappers.vector.",
+                    "train_rl.wrappers",
+                )
             env = wrapper(env, **arguments)
         return env
 
@@ -208,11 +225,17 @@ class VectorAdapter(VecEnv):
         if fault := check.fault():
             raise BadOutputError(f"in environment {fault[0]}, {fault[1]}")
 
+    def _layers(self) -> list[Any]:
+        layers = [self._env]
+        while isinstance(layers[-1], gym.vector.VectorWrapper):
+            layers.append(layers[-1].env)
+        return layers
+
+    def _stateful(self) -> list[Any]:
+        return [layer for layer in self._layers() if hasattr(type(layer), "state_dict")]
+
     def _find(self, name: str) -> Any:
-        layer = self._env
-        while not hasattr(layer, name) and isinstance(layer, gym.vector.VectorWrapper):
-            layer = layer.env
-        return getattr(layer, name, None)
+        return next((getattr(one, name) for one in self._layers() if hasattr(one, name)), None)
 
 
 def _row_of(info: dict[str, Any], row: int) -> dict[str, Any]:

@@ -34,7 +34,8 @@ class Slot:
         while isinstance(self._layers[-1], gym.Wrapper):
             self._layers.append(self._layers[-1].env)
         self._stateful = [layer for layer in self._layers if hasattr(type(layer), "state_dict")]
-        self._action_masks = self.find("action_masks")
+        self._mask_owner: Any = None
+        self._untracked_call = ""  # a method that may have changed what no state_dict holds
         stacked = any(type(layer) is gym.wrappers.FrameStackObservation for layer in self._layers)
         self.spec = EnvSpec.of(
             suites.true_observation_space(self.env), self.env.action_space, stacked
@@ -47,7 +48,8 @@ class Slot:
         """Reset, before there are buffers to write to. The first `info` completes the spec."""
         self._seed, self.episode = seed, episode
         self._first = self._reset()
-        masked = self._action_masks is not None or MASK in self._first[1]
+        self._mask_owner = next((one for one in self._layers if hasattr(one, "action_masks")), None)
+        masked = self._mask_owner is not None or MASK in self._first[1]
         self.spec = self.spec.with_masks(masked and bool(self.spec.choices))
         return self.spec
 
@@ -94,6 +96,8 @@ class Slot:
         result = found(*args, **kwargs)
         if self._stateful:
             self.journal.add_event("state", self.own_state())
+        elif args or kwargs:
+            self._untracked_call = name
         return result
 
     def totals(self) -> tuple[float, int]:
@@ -106,6 +110,7 @@ class Slot:
             "episode": self.episode,
             "totals": (self._reward, self.length),
             "journal": self.journal.state_dict(),
+            "untracked_call": self._untracked_call,
             "own": self.own_state(),
             "obs": {name: row.copy() for name, row in self._obs.items()},
         }
@@ -118,15 +123,17 @@ class Slot:
             cause = "restore_envs is off"
         elif "journal" not in state:
             cause = "the checkpoint is from another kind of backend"
+        elif name := state["untracked_call"]:
+            cause = f"without a state_dict, whatever calls of {name} had changed is lost"
         elif not state["journal"]["whole"]:
             cause = f"the episode is longer than {MAX_REPLAY_STEPS:,} steps"
         else:
             self.journal.load_state_dict(state["journal"])
             self._reward, self.length = state["totals"]
-            same = self._replay() and all(
+            same = self._replay() == self._reward and all(
                 np.array_equal(row, state["obs"][name]) for name, row in self._obs.items()
             )
-            cause = "" if same else "the same seed and actions led to another observation"
+            cause = "" if same else "the same seed and actions led to another observation or reward"
         if "own" in state:
             self.load_own_state(state["own"])
         if cause:
@@ -134,21 +141,22 @@ class Slot:
             self._start_episode(*self._reset())
         return cause or None
 
-    def _replay(self) -> bool:
-        ended = False
+    def _replay(self) -> float | None:
+        """The reward since the last reset, or None if the episode took another course."""
+        ended, total = False, 0.0
         for kind, data in self.journal.entries():
             if kind == "state":
                 self.load_own_state(data)
             elif kind == "reset":
-                (obs, info), ended = self.env.reset(seed=data), False
+                (obs, info), ended, total = self.env.reset(seed=data), False, 0.0
                 self._write(obs, info, self._obs)
             elif ended:  # earlier than it did the first time
-                return False
+                return None
             elif kind == "action":
-                obs, _, terminated, truncated, info = self.env.step(self.spec.unpack(data)[0])
-                ended = terminated or truncated
+                obs, reward, *flags, info = self.env.step(self.spec.unpack(data)[0])
+                ended, total = any(flags), total + as_reward(reward)
                 self._write(obs, info, self._obs, last=ended)
-        return True
+        return total
 
     def _end_episode(self, obs: Any, terminated: bool, info: Any) -> dict[str, float]:
         buffers, row, raw = self._buffers, self.index, self._raw
@@ -197,7 +205,10 @@ class Slot:
             raise BadOutputError(f"step gives info['{MASK}'], so reset must give it too")
 
     def _mask(self, info: Any, last: bool) -> np.ndarray | bool:
-        given = self._action_masks() if callable(self._action_masks) else (info or {}).get(MASK)
+        given = (
+            (info or {}).get(MASK) if self._mask_owner is None else self._mask_owner.action_masks
+        )
+        given = given() if callable(given) else given
         mask = None if given is None else as_mask(given, self.spec.choices)
         if mask is not None and allows_an_action(mask, self.spec.choices):
             return mask

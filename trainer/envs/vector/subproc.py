@@ -13,7 +13,7 @@ from trainer.envs.vector import launching, shared_memory
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError, Infos
-from trainer.envs.vector.grouped import GroupedVecEnv
+from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
 from trainer.envs.vector.worker_handle import WorkerHandle, WorkerLostError
 from trainer.run.config import shipping
 from trainer.run.errors import ConfigError
@@ -25,7 +25,6 @@ _PROBE_SECONDS = 1.0
 _WAITING_STEP_SECONDS = 3e-4  # a shorter wait is not worth a process
 _TINY_WORK_SECONDS = 1e-4  # a vector step this cheap is not worth splitting
 _MAX_WAITING_WORKERS = 128
-_CLOSE_SECONDS = 5.0
 
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
@@ -208,7 +207,7 @@ def _pack(factory: EnvFactory) -> shipping.Parcel:
 def _close(workers: list[WorkerHandle], paths: list[str]) -> None:
     for worker in workers:
         worker.ask_to_close()
-    deadline = time.monotonic() + _CLOSE_SECONDS
+    deadline = time.monotonic() + CLOSE_SECONDS
     for worker in workers:
         worker.join(deadline)
     for path in paths:

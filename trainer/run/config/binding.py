@@ -17,7 +17,7 @@ class AppliedConfig:
     """Checks and applies statements, and remembers where each came from."""
 
     def __init__(self, statements: Statements) -> None:
-        self._bindings = statements.bindings
+        self._bindings, self.unwritten = statements.bindings, statements.unwritten
         self._macros = {_macro_name(b): b for b in self._bindings if not b.parameter}
         items = list(registry.walk([binding.value for binding in self._bindings]))
         self._used_macros = {item.name for item in items if isinstance(item, Macro)}

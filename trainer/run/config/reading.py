@@ -2,7 +2,6 @@
 
 import codecs
 import dataclasses
-import importlib.resources
 import io
 import os
 import re
@@ -16,6 +15,7 @@ from gin import config_parser
 from trainer.run.errors import ConfigError, suggestion
 
 _MAX_BYTES = 1 << 20
+FROM_PYTHON = "# Given from Python: "  # in config.gin, before a setting that gin cannot express
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Statements:
         self.bindings: list[Binding] = []
         self.imports: list[Import] = []
         self.folders: list[Path] = []  # of the files that were read
+        self.unwritten: dict[str, str] = {}  # such settings that nothing has bound since
         self._open_files: list[Path] = []
 
     def add_file(self, name: str, where: str = "--config_file") -> None:
@@ -66,9 +67,11 @@ class Statements:
         def at(line: int | None) -> str:
             return f"{source}:{line}" if numbered else source
 
+        self.unwritten.update(re.findall(rf"(?m)^{FROM_PYTHON}(\S+) = (.*)", text))
         for statement in _parse(text, at):
             where = at(statement.location.line_num)
             if isinstance(statement, config_parser.BindingStatement):
+                self.unwritten.pop(f"{statement.selector}.{statement.arg_name}", None)
                 self.bindings.append(Binding(*statement[:4], where))  # type: ignore[call-arg]
             elif isinstance(statement, config_parser.ImportStatement):
                 self.imports.append(Import(statement.module, where))
@@ -100,7 +103,7 @@ class Statements:
 
 def shipped_configs() -> Path:
     """configs/ of a checkout, or the copy that is installed inside the package."""
-    package = Path(str(importlib.resources.files("trainer")))
+    package = Path(__file__).parents[2]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
@@ -180,6 +183,8 @@ def _parse(text: str, at: Any) -> Iterator[Any]:
 
 def _advice(line: str) -> str:
     key, equals, value = (part.strip() for part in line.split("#")[0].partition("="))
+    if re.search(r"[\x00-\x08\x0e-\x1f]", line):
+        return "It holds control characters, such as a terminal's colour codes."
     if re.search("[‘’“”]", line):
         return "Use straight quotes (') in place of curly ones."
     if key.startswith("include"):

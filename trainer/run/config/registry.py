@@ -15,6 +15,18 @@ def matching(selector: str) -> list[Any]:
     return _gin._REGISTRY.get_all_matches(selector)
 
 
+def load_on_demand(load: Callable[[str], object]) -> None:
+    """Have gin call `load` with a name that it does not know, before it gives up on it."""
+    find = _gin.ParseContext.get_configurable
+
+    def find_or_load(context: Any, selector: str) -> Any:
+        if find(context, selector) is None:
+            load(selector.rpartition(".")[2])
+        return find(context, selector)
+
+    _gin.ParseContext.get_configurable = find_or_load
+
+
 def names() -> list[str]:
     return [short_name(item) for _, item in _gin._REGISTRY.items() if item.module != "gin"]
 

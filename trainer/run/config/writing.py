@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from trainer.run.config import registry
+from trainer.run.config.reading import FROM_PYTHON
 from trainer.run.schedules import Ramp
 from trainer.run.settings import FIXED, convert, has_mark
 
@@ -36,6 +37,11 @@ class EffectiveConfig:
             made = any(getattr(item, "evaluate", False) for item in registry.walk(bound.get(name)))
             self._set([], configurable, name, bound[name] if made else value)
 
+    def add_fixed(self, configurable: Any) -> None:
+        self._inside_fixed = True
+        self._add([], configurable)
+        self._inside_fixed = False
+
     def add_user_bindings(self) -> None:
         """The user's own configurables may be called from anywhere, so all their bindings count."""
         for scope, selector in list(registry.bindings()):
@@ -50,7 +56,7 @@ class EffectiveConfig:
         for key, value in sorted(self.settings.items(), key=lambda s: (s[0][:9] != "train_rl.", s)):
             if owner != (owner := key.rpartition(".")[0]):
                 lines.append("")
-            comment = "# Given from Python: " if _holds_unwritable(value) else ""
+            comment = FROM_PYTHON if _holds_unwritable(value) else ""
             lines.append(f"{comment}{key} = {value}")
         return "\n".join(lines).lstrip() + "\n"
 
