@@ -164,6 +164,27 @@ def replay() -> None:
     )
 
 
+def frames() -> None:
+    import trainer
+    from trainer.algorithms.base import Setup
+    from trainer.envs.factory import EnvFactory
+
+    pong, rng = (
+        EnvFactory.resolve("PongNoFrameskip-v4", wrappers=[trainer.Atari]),
+        np.random.default_rng(0),
+    )
+    with trainer.NativeVecEnv(pong, 8) as envs:
+        obs = envs.reset(0)
+        algorithm = trainer.DQN(Setup(envs.spec, 8), buffer_size=100_000)
+        before = psutil.Process().memory_info().rss
+        ring = algorithm.make_experience()
+        ring.begin(obs)
+        for action in rng.integers(6, size=(12_500, 8)):
+            ring.add(action, envs.step(action))
+        used = psutil.Process().memory_info().rss - before
+    print(f"replay of 100,000 steps of Pong: {used / 1e6:.0f} MB")
+
+
 def checkpoints() -> None:
     """A million steps into replay with few updates and a save every epoch: a hard case."""
     bindings = [
@@ -190,7 +211,9 @@ def checkpoints() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, memory, waiting, replay, checkpoints)}
+    parts = {
+        part.__name__: part for part in (startup, memory, waiting, replay, frames, checkpoints)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), help="default: all")
     chosen = parser.parse_args().part
