@@ -37,8 +37,9 @@ def _outcome(folder: Path) -> tuple[list[dict[str, float]], bytes]:
 def _disturb(process: subprocess.Popen[str], folder: Path, rng: random.Random) -> str | None:
     """Stops the run, and says how; None if it finished first."""
     how = rng.choice(["SIGKILL", "SIGKILL", "SIGKILL while saving", "SIGTERM", "SIGINT"])
-    next((line for line in process.stdout or () if line.startswith("Watch it")), None)
-    time.sleep(rng.uniform(0, 1))
+    cue = rng.choice(["Watch it", "epoch", "epoch"])  # while it warms up, or in full flow
+    next((line for line in process.stdout or () if line.startswith(cue)), None)
+    time.sleep(rng.uniform(0, 0.25))
     partial = folder / "checkpoints" / ".partial"
     while "saving" in how and process.poll() is None and not os.path.exists(partial):
         time.sleep(0.0002)
