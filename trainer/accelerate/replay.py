@@ -106,8 +106,8 @@ def _session(runtime: Any, model: bytes, threads: int) -> Any:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures reach us as exceptions
-    # Environment workers need the cores as soon as a replay ends.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Long enough to stay awake from one update to the next, and then to leave the cores to workers.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "400")
     options.add_session_config_entry("session.set_denormal_as_zero", "1")  # for its own threads
     try:
         return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
