@@ -63,6 +63,10 @@ class DQN(OffPolicy):
         )
         self.target = Target(self.policy)
 
+    @property
+    def depends_on_length(self) -> bool:
+        return super().depends_on_length or self.exploration_fraction > 0
+
     def prepare(self, clock: Clock) -> None:
         done = (
             min(clock.progress / self.exploration_fraction, 1) if self.exploration_fraction else 1

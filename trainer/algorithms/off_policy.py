@@ -45,8 +45,7 @@ class OffPolicy(Algorithm):
 
     @property
     def depends_on_length(self) -> bool:
-        explores = getattr(self, "exploration_fraction", 0)
-        return super().depends_on_length or bool(explores) or hasattr(self.replay, "beta")
+        return super().depends_on_length or self.replay.depends_on_length
 
     def make_experience(self) -> Experience:
         name, steps = type(self).__name__, self.buffer_size // self.n_envs

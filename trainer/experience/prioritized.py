@@ -44,6 +44,8 @@ class Prioritized(Uniform):
     β rises from `beta` to 1 over the run. A new transition gets the largest priority seen so far.
     """
 
+    depends_on_length = True
+
     @checked
     def __init__(self, alpha: Fraction = 0.6, beta: Fraction = 0.4, eps: Positive = 1e-6) -> None:
         self.alpha, self.beta, self.eps = alpha, beta, eps

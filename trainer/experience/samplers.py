@@ -16,6 +16,8 @@ from trainer.run.settings import Count, checked
 class Uniform:
     """Every stored transition equally, with replacement. The base of the other samplers."""
 
+    depends_on_length = False  # whether `sample` reads `progress`
+
     def prepare(self, algorithm: Any) -> None:
         """Called once, before training, with the algorithm that will use it."""
         self.rng: np.random.Generator = algorithm.rng

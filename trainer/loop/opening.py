@@ -25,9 +25,8 @@ def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConf
     if environment := training_factory(s).configurable():  # also where an id names it
         config.add_fixed(environment)
     config.add_user_bindings()
-    config.fixed.add(
-        "train_rl.algorithm"
-    )  # which one it is; its own settings are marked one by one
+    # Which algorithm it is cannot change. Its own settings are marked one by one.
+    config.fixed.add("train_rl.algorithm")
     return config
 
 
