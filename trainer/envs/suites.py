@@ -15,6 +15,7 @@ _REGISTERED_BY = {
     r"ALE/|\w+(NoFrameskip|Deterministic)-v|(Pong|Breakout)-v": "ale_py",
     r"MiniGrid-|BabyAI-": "minigrid",
     r"\w+BulletEnv-": "pybullet_envs_gymnasium",
+    r"Vizdoom": "vizdoom.gymnasium_wrapper",
 }
 _EXTRAS = {
     "ale_py": "atari",
@@ -27,6 +28,12 @@ _EXTRAS = {
     "pygame": "video",
     "imageio": "video",
     "imageio_ffmpeg": "video",
+    "vizdoom": "vizdoom",
+    "minari": "offline",
+    "h5py": "offline",
+    "matplotlib": "report",
+    "optuna": "tune",
+    "ray": "ray",
 }
 
 

@@ -135,6 +135,10 @@ class Experience:
         self.time += 1
         self._write_obs(self.time % self._rows, step.obs)
 
+    def add_to_rewards(self, bonus: np.ndarray) -> None:
+        """`bonus` is [time, env], for the latest steps."""
+        self._columns["reward"][np.arange(self.time - len(bonus), self.time) % self._rows] += bonus
+
     def column(self, name: str, indices: np.ndarray) -> np.ndarray:
         """An observation leaf, 'action', 'reward' (unscaled) or a flag, at these indices."""
         return self._read(name, indices % self._size)

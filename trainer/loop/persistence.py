@@ -145,8 +145,9 @@ class Persistence:
         self._mark_saved()
 
     def _mark_saved(self) -> None:
-        self._saved_name, self._saved_time = self.name, self._parts.experience.time
-        self._saved_at = time.monotonic()
+        self._saved_name, self._saved_at = self.name, time.monotonic()
+        # The rows of an unfinished cycle are saved again, because a bonus may yet change them.
+        self._saved_time = self._parts.experience.time - self._parts.collector.position
 
 
 def start_from(parts: Parts, other_run: Any) -> None:
