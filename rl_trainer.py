@@ -7,6 +7,7 @@ commands:
   check      validate the config and the environment, and print what would run
   evaluate   print a run's score as JSON
   export     write a run's policy as an ONNX file
+  sweep      train every combination of --seeds and --grid, several at once
 
 example:
   python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.learning_rate = 1e-3'
@@ -34,6 +35,10 @@ flags.DEFINE_string("checkpoint", "last", "evaluate, export: last, best or an ep
 flags.DEFINE_integer("episodes", None, "evaluate: number of episodes")
 flags.DEFINE_string("video", None, "evaluate: film one episode into a .gif or .mp4 file")
 flags.DEFINE_string("to", None, "export: the .onnx file to write")
+flags.DEFINE_string("seeds", None, "sweep: seeds such as 0,1,2 or 0-9 (default: the config's)")
+flags.DEFINE_multi_string("grid", [], "sweep: values to try, as 'PPO.gamma=[0.9,0.99]'; repeatable")
+flags.DEFINE_integer("index", None, "sweep: run only this combination, counting from 0")
+flags.DEFINE_integer("jobs", None, "sweep, tune: runs at once (default: as the cores allow)")
 
 flags.DEFINE_alias("gin_files", "config_file")
 flags.DEFINE_alias("gin_bindings", "config")

@@ -12,14 +12,17 @@ from typing import NoReturn
 from absl import app, flags, logging
 
 from trainer.run.errors import ConfigError, RunError, suggestion
+from trainer.run.progress import PlainLines
 
 _CONFIG = ("config_file", "config", "output_dir", "seed", "device", "num_threads", "vec_env_class")
 _TRAINING = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from")
+_MANY_RUNS = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "jobs")
 _FLAGS_OF = {
     "train": _TRAINING,
     "check": _TRAINING,
     "evaluate": (*_CONFIG, "eval_batch_size", "checkpoint", "episodes", "video"),
     "export": ("output_dir", "checkpoint", "to"),
+    "sweep": (*_MANY_RUNS, "seeds", "grid", "index"),
 }
 
 
@@ -59,10 +62,8 @@ def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
     _set_up_logging()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        if command != "export" and flags.FLAGS.vec_env_class not in (
-            "DummyVecEnv",
-            "ThreadedVecEnv",
-        ):
+        has_workers = flags.FLAGS.vec_env_class not in ("DummyVecEnv", "ThreadedVecEnv")
+        if command in ("train", "check", "evaluate") and has_workers:
             from trainer.envs.vector.launching import warm_up
 
             warm_up()
@@ -82,13 +83,6 @@ def _refuse(message: str) -> NoReturn:
     sys.exit(2)
 
 
-class _Plain(python_logging.Formatter):
-    def format(self, record: python_logging.LogRecord) -> str:
-        start = "\r\033[K" if sys.stderr.isatty() else ""  # over the progress bar, which redraws
-        label = "" if record.levelno < python_logging.WARNING else f"{record.levelname.lower()}: "
-        return start + label + super().format(record)
-
-
 def _set_up_logging() -> None:
     """Plain lines on stderr; with --log_dir, absl's own files and format."""
     if not flags.FLAGS["verbosity"].present:
@@ -100,7 +94,7 @@ def _set_up_logging() -> None:
         os.makedirs(flags.FLAGS.log_dir, exist_ok=True)
         logging.get_absl_handler().use_absl_log_file()
     else:
-        logging.get_absl_handler().setFormatter(_Plain())
+        logging.get_absl_handler().setFormatter(PlainLines())
 
 
 def _alias_target(flag: flags.Flag) -> str | None:

@@ -2,21 +2,17 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import gin
 from absl import logging
 
-import trainer
+from trainer.configuring import applied, unused_bindings
 from trainer.run.config.binding import AppliedConfig
 from trainer.run.config.reading import Binding, Reference, Statements
 from trainer.run.errors import ConfigError
-from trainer.run.folder import CONFIG_FILE
-from trainer.run.references import extend_import_path
-from trainer.run.settings import checked
+from trainer.run.folder import CONFIG_FILE, holds_a_run
 
 if TYPE_CHECKING:
     from trainer.loop.settings import Settings
@@ -32,6 +28,16 @@ _PARAMETER_OF = {
     "init_from": "init_from",
     "episodes": "eval_episodes",
 }
+
+
+def experiment_folder(flags: Any) -> Path:
+    """For a command that puts many runs under one folder."""
+    if not flags.output_dir:
+        raise ConfigError("Give the folder for the runs as --output_dir.")
+    folder = Path(flags.output_dir).expanduser()
+    if holds_a_run(folder):
+        raise ConfigError(f"--output_dir: {folder} is the folder of a single run. Choose another.")
+    return folder
 
 
 def stored_config(flags: Any) -> Path:
@@ -53,42 +59,23 @@ def configured(
 
     `needs` matches the settings that the command cannot do without.
     """
-    statements = _read(flags, first)  # before the slow imports, so that a slip is told at once
+    statements = read_flags(flags, first)  # before the slow imports, to tell of a slip at once
     if lost := [f"{k} = {v}" for k, v in statements.unwritten.items() if re.fullmatch(needs, k)]:
         raise ConfigError(
             "This run was started from Python with objects that its config.gin cannot hold:\n  "
             + "\n  ".join(lost)
             + "\nBind each with --config, or use trainer.train_rl and trainer.load_policy."
         )
-    for name in trainer.__all__:  # all, so that a misspelt name can be matched against them
-        getattr(trainer, name)
-    from trainer.loop.settings import Settings
-
-    stored = [b.value for b in statements.bindings if b[1:3] == ("train_rl", "import_paths")]
-    folders = [*statements.folders, Path.cwd()]
-    folders += [
-        Path(p) for paths in stored[-1:] if isinstance(paths, list) for p in paths if type(p) is str
-    ]
-    extend_import_path(folders)
-    known = set(sys.modules)
-    config = AppliedConfig(statements)
-    try:
-        settings = checked(Settings, "train_rl")(**gin.get_bindings(trainer.train_rl))
-        if needs:
-            _remember_folders(settings, folders, known)
-        yield settings, config
-    except ConfigError as error:
-        raise ConfigError(config.locate(error)) from None
+    with applied(statements, find_modules=bool(needs)) as found:
+        yield found
 
 
 def warn_of_unused(config: AppliedConfig, settings: "Settings") -> None:
-    from trainer.loop.environments import overridden_bindings
-
-    if unused := config.without_effect() + overridden_bindings(settings):
+    if unused := unused_bindings(config, settings):
         logging.warning("These bindings have no effect on this run: %s.", ", ".join(unused))
 
 
-def _read(flags: Any, first: Path | None) -> Statements:
+def read_flags(flags: Any, first: Path | None = None) -> Statements:
     statements = Statements()
     for name in [*filter(None, [first]), *flags.config_file]:
         statements.add_file(str(name))
@@ -99,16 +86,3 @@ def _read(flags: Any, first: Path | None) -> Statements:
             value = Reference(value.lstrip("@"), called=False) if flag == "vec_env_class" else value
             statements.bindings.append(Binding("", "train_rl", parameter, value, f"--{flag}"))
     return statements
-
-
-def _remember_folders(settings: "Settings", folders: list[Path], known: set[str]) -> None:
-    """config.gin lies in the run's folder, so it has to say where the user's modules were found."""
-    from trainer.loop.environments import evaluation_factory, training_factory
-
-    training_factory(settings), evaluation_factory(settings, 0)  # these import what they name
-    paths = list(settings.import_paths)
-    for name in sorted({name.partition(".")[0] for name in set(sys.modules) - known} - {"trainer"}):
-        paths += [str(f) for f in folders if (f / f"{name}.py").is_file() or (f / name).is_dir()][
-            :1
-        ]
-    settings.import_paths = tuple(dict.fromkeys(paths))

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import filelock
 
+from trainer.run.config.reading import FROM_PYTHON
 from trainer.run.errors import ConfigError
 
 CONFIG_FILE = "config.gin"
 CONFIG_HEADER = "# Every setting of this run, written by rl-trainer.\n"
+METRICS_FILE = "metrics.jsonl"
 _LOCK_FILE = ".lock"
-_OUR_FILES = (CONFIG_FILE, "metrics.jsonl", "checkpoints", "events.out.tfevents.*")
+_OUR_FILES = (CONFIG_FILE, METRICS_FILE, "checkpoints", "events.out.tfevents.*")
 
 
 def new_folder_name(label: str) -> Path:
@@ -43,6 +45,14 @@ def holds_a_run(path: Path) -> bool:
             "overwrite. Choose another folder."
         )
     return ours
+
+
+def written_settings(folder: Path) -> dict[str, str]:
+    """From config.gin, which has one `name = value` on each line. It is read as text, not run."""
+    path = folder / CONFIG_FILE
+    lines = path.read_text("utf-8-sig", "replace").split("\n") if path.is_file() else []
+    pairs = (line.removeprefix(FROM_PYTHON).partition(" = ") for line in lines)
+    return {name: value.strip() for name, equals, value in pairs if equals and name[:1] != "#"}
 
 
 @contextlib.contextmanager

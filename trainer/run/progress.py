@@ -1,6 +1,7 @@
 """What the terminal shows: a bar, or one plain line an epoch when output is redirected."""
 
 import contextlib
+import logging
 import sys
 import time
 
@@ -38,6 +39,13 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+class PlainLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        start = "\r\033[K" if sys.stderr.isatty() else ""  # over the progress bar, which redraws
+        label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        return start + label + super().format(record)
 
 
 def say(line: str) -> None:

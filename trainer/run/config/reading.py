@@ -1,6 +1,7 @@
 """Read gin text into statements that know their file and line. Imports and binds nothing."""
 
 import codecs
+import copy
 import dataclasses
 import io
 import os
@@ -35,6 +36,11 @@ class Binding(NamedTuple):
     parameter: str  # empty where the statement defines a macro
     value: Any
     where: str  # 'run.gin:7', or the flag that gave it
+
+    @property
+    def name(self) -> str:
+        """What stands left of the equals sign."""
+        return f"{self.scope}/{self.selector}.{self.parameter}".strip("/.")
 
 
 class Import(NamedTuple):
@@ -78,6 +84,11 @@ class Statements:
             elif isinstance(statement, config_parser.IncludeStatement):
                 self.add_file(statement.filename, where)
 
+    def followed_by(self, *bindings: Binding) -> "Statements":
+        other = copy.copy(self)
+        other.bindings = [*self.bindings, *bindings]
+        return other
+
     def _find(self, name: str, where: str) -> Path:
         wanted = Path(os.path.expanduser(name))
         folders = [file.parent for file in self._open_files[-1:]] + [Path(), shipped_configs()]
@@ -99,6 +110,20 @@ class Statements:
             wanted.with_name(f.name) for c in candidates if name for f in c.parent.glob("*.gin")
         ]
         raise ConfigError(f"{where}: there is no file '{name}'.{suggestion(name, map(str, near))}")
+
+
+def as_text(value: Any) -> str:
+    """A binding's value, as it would be written."""
+    if isinstance(value, Reference):
+        return f"@{value.name}" + "()" * value.called
+    if isinstance(value, Macro):
+        return f"%{value.name}"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_text(k)}: {as_text(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(as_text, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return repr(value)
 
 
 def shipped_configs() -> Path:

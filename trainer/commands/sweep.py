@@ -1,0 +1,18 @@
+"""`sweep`: one run folder for each combination of seeds and settings."""
+
+from typing import Any
+
+from trainer.commands.configuring import experiment_folder, read_flags
+from trainer.experiments import grid
+from trainer.experiments.machines import Machines
+from trainer.experiments.sweeping import sweep
+from trainer.run.errors import ConfigError
+
+
+def main(flags: Any) -> None:
+    folder, statements = experiment_folder(flags), read_flags(flags)
+    if flags.seeds is not None and flags.seed is not None:
+        raise ConfigError("Give --seeds or --seed, not both.")
+    seeds = None if flags.seeds is None else grid.read_seeds(flags.seeds)
+    with Machines(flags.jobs) as machines:
+        sweep(machines, statements, folder, grid.read_axes(flags.grid), seeds, flags.index)

@@ -1,0 +1,1 @@
+"""Many runs: sweeps, tuning and reports, on this machine or on a cluster."""

@@ -1,0 +1,85 @@
+"""One display for many runs: a bar, or a line now and then when output is redirected."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from absl import logging
+from tqdm import tqdm
+
+from trainer.experiments.jobs import LOG_FILE, Job, Outcome
+from trainer.experiments.records import Metrics
+from trainer.run.progress import say
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Display:
+    """`lengths` holds each run's steps. A run's share of the bar is in proportion to them."""
+
+    def __init__(self, lengths: Iterable[int], noun: str = "runs") -> None:
+        lengths = list(lengths)
+        self._count, self._total, self._noun = len(lengths), sum(lengths) or 1, noun
+        self._ended, self._ended_steps, self._warnings = 0, 0, set[str]()
+        self._watched: dict[str, tuple[Metrics, int]] = {}
+        self._said_at, self._bar = time.monotonic(), None
+        if sys.stdout.isatty():
+            self._bar = tqdm(
+                total=self._total,
+                file=sys.stdout,
+                dynamic_ncols=True,
+                leave=False,
+                smoothing=0,
+                bar_format="{percentage:3.0f}%|{bar}| {desc}, {remaining} left",
+            )
+
+    def follow(self, job: Job, length: int) -> Metrics:
+        """Count a running job's progress, and return its metrics so far."""
+        if job.name not in self._watched:
+            self._watched[job.name] = Metrics(job.folder), length
+        return self._watched[job.name][0].read()
+
+    def refresh(self) -> None:
+        steps = self._ended_steps + sum(min(m.steps, n) for m, n in self._watched.values())
+        text = f"{self._ended} of {self._count} {self._noun} over, {len(self._watched)} running"
+        if self._bar is not None:
+            self._bar.n = min(steps, self._total)
+            self._bar.set_description_str(text)
+        elif time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
+            self._said_at = time.monotonic()
+            say(f"{steps / self._total:.0%}: {text}")
+
+    def end(self, job: Job, length: int, outcome: Outcome, result: str) -> None:
+        self._watched.pop(job.name, None)
+        self._ended, self._ended_steps = self._ended + 1, self._ended_steps + length
+        say(f"[{self._ended}/{self._count}] {job.name}: {result}")
+        for warning in outcome.warnings:
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                logging.warning("%s: %s", job.name, warning)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def cause(outcome: Outcome) -> str:
+    """In one line: a traceback's last, or else the message's first."""
+    lines = outcome.message.strip().splitlines() or [""]
+    tracebacks = [n for n, line in enumerate(lines) if line.startswith("Traceback")]
+    after = lines[tracebacks[-1] + 1 :] if tracebacks else lines
+    return next((line for line in after if line[:1] != " "), lines[0])
+
+
+def failures(failed: list[tuple[Job, Outcome]], total: int, noun: str = "runs") -> str:
+    """Each by its folder, and the first in full."""
+    lines = [f"  {job.folder}: {cause(outcome)}" for job, outcome in failed]
+    first = failed[0][1].message
+    return "\n".join(
+        [f"{len(failed)} of {total} {noun} failed. Each one's output is in its {LOG_FILE}.", *lines]
+        + [f"The first of them:\n{first}"] * ("\n" in first)
+    )
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

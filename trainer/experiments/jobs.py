@@ -1,0 +1,64 @@
+"""A piece of work for a process of its own, what comes of it, and the places that run it."""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+from trainer.run.config.reading import Statements
+
+DONE, FAILED, REFUSED, STOPPED = 0, 1, 2, 143  # as the command line's exit statuses
+ALL_THREADS = 0  # as many as a run takes by default on the machine that runs it
+LOG_FILE = "train.log"
+_DEFAULT_THREAD_LIMIT = 8
+
+
+class Job(NamedTuple):
+    name: str
+    task: Literal["describe", "rehearse", "train"]
+    statements: Statements
+    folder: Path
+    threads: int = 1
+
+    def cores(self, available: int) -> int:
+        """How many of a machine's cores it keeps busy."""
+        return min(self.threads or _DEFAULT_THREAD_LIMIT, available)
+
+
+class Outcome(NamedTuple):
+    status: int
+    message: str = ""
+    value: Any = None
+    warnings: tuple[str, ...] = ()
+
+
+class Description(NamedTuple):
+    """What `describe` finds by applying a config, without building anything."""
+
+    settings: dict[str, str]  # as config.gin will hold them
+    users: list[str]  # those of them that belong to the user's own configurables
+    import_paths: list[str]
+
+
+class Rehearsal(NamedTuple):
+    """What `rehearse` finds by building the run."""
+
+    description: Description  # now with the user's networks that only building calls
+    total_steps: int = 0
+    threads: int = 1
+    depends_on_length: bool = True
+    unused: tuple[str, ...] = ()
+
+
+class Pool(Protocol):
+    """Runs jobs. While a run trains, its folder on this machine shows how far it is."""
+
+    def has_room(self, job: Job) -> bool: ...
+
+    def start(self, job: Job) -> None: ...
+
+    def stop(self, name: str) -> None:
+        """Ask a job to save and end. Its outcome comes as any other does."""
+
+    def wait(self, seconds: float) -> list[tuple[str, Outcome]]:
+        """The jobs that have ended, by name."""
+
+    def close(self) -> None: ...

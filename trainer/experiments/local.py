@@ -1,0 +1,69 @@
+"""Jobs on this machine's cores."""
+
+import multiprocessing
+import os
+import signal
+from multiprocessing import resource_tracker
+from typing import Any
+
+from trainer.envs.vector import launching
+from trainer.experiments import server
+from trainer.experiments.jobs import Job, Outcome
+from trainer.run.errors import RunError
+from trainer.run.machine import usable_cores
+
+
+class LocalPool:
+    """With a `limit` it runs that many jobs at once, whatever the cores."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        self._limit, self._cores = limit, usable_cores()
+        self._running: dict[str, int] = {}  # their cores
+        self._ended: list[tuple[str, Outcome]] = []
+        self._pipe, other_end = multiprocessing.Pipe()
+        resource_tracker.ensure_running()  # first, because starting it unblocks the signals
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, server.STOP_SIGNALS)
+        try:
+            self._server = launching.start("spawn", server.serve, (other_end,), run_main=False)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        other_end.close()
+
+    def has_room(self, job: Job) -> bool:
+        if self._limit:
+            return len(self._running) < self._limit
+        return sum(self._running.values()) + job.cores(self._cores) <= self._cores
+
+    def start(self, job: Job) -> None:
+        self._running[job.name] = job.cores(self._cores)
+        self._exchange(job)
+
+    def stop(self, name: str) -> None:
+        self._exchange(name)
+
+    def wait(self, seconds: float) -> list[tuple[str, Outcome]]:
+        self._exchange(seconds=0 if self._ended else seconds)
+        ended, self._ended = self._ended, []
+        for name, _ in ended:
+            del self._running[name]
+        return ended
+
+    def close(self) -> None:
+        self._pipe.close()
+        if not self._running:  # It may still be importing.
+            self._server.kill()
+        self._server.join()
+
+    def _exchange(self, request: Any = None, seconds: float = 0) -> None:
+        """Reads before it writes, so that the two ends never wait on each other's full pipe."""
+        try:
+            while self._pipe.poll(seconds):
+                self._ended.append(self._pipe.recv())
+                seconds = 0
+            if request is not None:
+                self._pipe.send(request)
+        except (EOFError, OSError):
+            raise RunError(
+                "The process that starts the runs has died. The same command resumes."
+            ) from None

@@ -1,0 +1,139 @@
+"""The process that imports torch once, and then forks a process for each job.
+
+It never computes, so a fork inherits no thread pool. It ends when the other end of its pipe
+closes, also because the command was killed, and has its jobs save and end first.
+"""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import io
+import math
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+from trainer.configuring import load_public_names
+from trainer.experiments.jobs import FAILED, STOPPED, Job, Outcome
+
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}  # blocked here; each job takes its own
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+_SAVE_SECONDS = 300.0  # that a job gets to end, once it is asked to
+
+
+def serve(pipe: Any) -> None:
+    if _START_METHOD == "fork":
+        _preload()
+    children: dict[str, _Child] = {}
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            waiting = [source for child in children.values() for source in child.sources()]
+            multiprocessing.connection.wait([pipe, *waiting], timeout=1)
+            while pipe.poll():
+                if isinstance(request := pipe.recv(), Job):
+                    children[request.name] = _Child(request, pipe)
+                elif request in children:
+                    children[request].stop()
+            for name, child in list(children.items()):
+                if outcome := child.outcome():
+                    del children[name]
+                    pipe.send((name, outcome))
+    for child in children.values():
+        child.stop()
+    for child in children.values():
+        while not child.outcome():
+            time.sleep(0.02)
+    os._exit(0)  # unloading torch takes a while, and nothing here needs it
+
+
+def _preload() -> None:
+    """Everything that each run would otherwise import, or set up, for itself."""
+    load_public_names()
+    importlib.import_module("trainer.experiments.tasks")
+    with contextlib.suppress(ImportError):
+        importlib.import_module("onnxruntime")
+    from numba.core.registry import cpu_target
+
+    cpu_target.target_context.refresh()
+    gc.freeze()  # or the jobs' garbage collectors would write to every shared page
+
+
+class _Child:
+    def __init__(self, job: Job, server_pipe: Any) -> None:
+        context: Any = multiprocessing.get_context(_START_METHOD)
+        self._pipe, other_end = context.Pipe(duplex=False)
+        self._process = context.Process(target=_run, args=(job, other_end, server_pipe))
+        self._process.start()
+        other_end.close()
+        self._reported: Outcome | None = None
+        self._deadline = math.inf
+
+    def sources(self) -> list[Any]:
+        return [self._process.sentinel] + [self._pipe] * (not self._pipe.closed)
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._deadline = min(self._deadline, time.monotonic() + _SAVE_SECONDS)
+
+    def outcome(self) -> Outcome | None:
+        """None until the process has gone, and with it the lock on its folder."""
+        code = self._process.exitcode
+        if not self._pipe.closed and self._pipe.poll():
+            with self._pipe, contextlib.suppress(EOFError, OSError):
+                self._reported = self._pipe.recv()
+        if code is None:
+            if time.monotonic() > self._deadline:
+                self._process.kill()
+            return None
+        self._pipe.close()
+        self._process.close()
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        return self._reported or Outcome(
+            STOPPED if code == STOPPED else FAILED, f"Its process {how}."
+        )
+
+
+def _run(job: Job, pipe: Any, server_pipe: Any) -> None:
+    server_pipe.close()
+    atexit._clear()
+    threading.Thread(target=_stop_if_orphaned, daemon=True).start()
+    from trainer.experiments.tasks import perform
+
+    _on_stop_signals(_leave)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    outcome = perform(job)
+    _on_stop_signals(lambda *_: None)
+    with contextlib.suppress(OSError):
+        pipe.send(outcome)
+    _finish_as_python_would()
+
+
+def _finish_as_python_would() -> None:
+    """A forked process skips this, and the user's callbacks may count on it."""
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                item.flush()
+
+
+def _leave(*_: object) -> None:
+    """Only once: Ctrl-C comes from the terminal, and then again from the command."""
+    _on_stop_signals(lambda *_: None)
+    sys.exit(STOPPED)
+
+
+def _on_stop_signals(handler: Any) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+def _stop_if_orphaned() -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os.kill(os.getpid(), signal.SIGTERM)

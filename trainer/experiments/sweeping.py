@@ -1,0 +1,145 @@
+"""Train every combination of seeds and settings."""
+
+import contextlib
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from absl import logging
+
+from trainer.experiments import grid, jobs, validation
+from trainer.experiments.display import Display, cause, failures, figure
+from trainer.experiments.grid import Axis, Point
+from trainer.experiments.jobs import Job, Outcome
+from trainer.experiments.machines import Machines
+from trainer.experiments.placing import Places
+from trainer.experiments.records import SEED, Metrics, is_finished, literal
+from trainer.experiments.scheduling import Scheduler
+from trainer.experiments.validation import Recipe
+from trainer.run.config.reading import Statements
+from trainer.run.errors import ConfigError, RunError
+from trainer.run.progress import say
+
+
+class Run(NamedTuple):
+    job: Job
+    settings: dict[str, str]
+    length: int  # in steps
+
+
+def sweep(
+    machines: Machines,
+    statements: Statements,
+    folder: Path,
+    axes: Sequence[Axis],
+    seeds: Sequence[int] | None,
+    index: int | None = None,
+) -> None:
+    """Without `seeds`, the config's one seed. `index` counts through the seeds fastest."""
+    points = grid.points_of(axes, n_seeds := len(seeds or [0]))
+    count = len(points) * n_seeds
+    if index is not None and not 0 <= index < count:
+        raise ConfigError(f"--index is {index}, and this sweep's runs are 0 to {count - 1}.")
+    own = None if index is None else points[index // n_seeds]
+    base = grid.with_references_of(axes, statements)
+    recipes = validation.describe(machines.here, base, _near(own, points) if own else points)
+    varied = _varied_settings(recipes)
+    seeds = seeds or [int(recipes[0].description.settings[SEED])]
+    places = Places(folder, {point.label(seed) for point in points for seed in seeds}, varied)
+    if index is not None:
+        recipes, seeds = [r for r in recipes if r.point is own], [seeds[index % n_seeds]]
+    scheduler = machines.for_runs(recipes)
+    rehearsals = validation.rehearse(scheduler, recipes, folder)
+    if index is None:
+        _check_each_matters(axes, points, [found.description.settings for found in rehearsals])
+
+    runs = []
+    for recipe, found in zip(recipes, rehearsals, strict=True):
+        for seed in seeds:
+            label, description = recipe.point.label(seed), found.description
+            path = places.place(label, description, seed, may_extend=not found.depends_on_length)
+            job = recipe.job(path, seed, found.threads)
+            runs.append(Run(job, description.settings, found.total_steps))
+    if index is None and (others := len(places.stored.keys() - places.taken)):
+        say(f"{folder} also holds runs that are no part of this sweep ({others}). They are kept.")
+    _train(scheduler, runs, folder)
+    if index is None:
+        say(f"Compare them with: rl-trainer report {shlex.quote(str(folder))} --to=report.html")
+
+
+def train_all(scheduler: Scheduler, runs: Sequence[Run]) -> list[tuple[Job, Outcome]]:
+    """Those that are unfinished. Returns the ones that failed."""
+    waiting = {run.job.name: run for run in runs if not is_finished(run.job.folder, run.settings)}
+    failed = []
+    with contextlib.closing(Display(run.length for run in waiting.values())) as display:
+        for run in waiting.values():
+            scheduler.submit(run.job)
+        while scheduler.is_busy:
+            for job, outcome in scheduler.step():
+                if outcome.status != jobs.DONE:
+                    failed.append((job, outcome))
+                result = (
+                    f"FAILED. {cause(outcome)}" if outcome.status else _score(waiting[job.name])
+                )
+                display.end(job, waiting[job.name].length, outcome, result)
+            for name, job in scheduler.running.items():
+                display.follow(job, waiting[name].length)
+            display.refresh()
+    return failed
+
+
+def _train(scheduler: Scheduler, runs: list[Run], folder: Path) -> None:
+    finished = sum(is_finished(run.job.folder, run.settings) for run in runs)
+    what = f"{len(runs):,} runs in {folder}" if len(runs) > 1 else f"1 run in {runs[0].job.folder}"
+    say(f"Sweeping {what}" + f", of which {finished:,} finished earlier" * bool(finished))
+    if len(runs) - finished > 1 and any(run.job.threads == jobs.ALL_THREADS for run in runs):
+        logging.info(
+            "These networks are large enough to take several threads, as they would alone. With "
+            "--num_threads=1 more runs go at once, which is usually faster."
+        )
+    if failed := train_all(scheduler, runs):
+        raise RunError(failures(failed, len(runs)) + "\nThe same command tries them again.")
+
+
+def _score(run: Run) -> str:
+    metrics = Metrics(run.job.folder).read()
+    for tag in (literal(run.settings["train_rl.best_metric"]), "train/episode_return"):
+        if series := metrics.series(tag):
+            return f"finished, {tag} {figure(series[-1][1])}"
+    return "finished"
+
+
+def _near(own: Point, points: list[Point]) -> list[Point]:
+    """Enough to try every value. Each job of an array trying every point would be quadratic."""
+    return [
+        point
+        for point in points
+        if sum(a is not b for a, b in zip(point.bindings, own.bindings, strict=True)) <= 1
+    ]
+
+
+def _varied_settings(recipes: list[Recipe]) -> set[str]:
+    first, *others = (recipe.description.settings for recipe in recipes)
+    return {
+        name for other in others for name in first | other if first.get(name) != other.get(name)
+    }
+
+
+def _check_each_matters(
+    axes: Sequence[Axis], points: list[Point], settings: list[dict[str, str]]
+) -> None:
+    configs = [frozenset(each.items()) for each in settings]
+    for place, axis in enumerate(axes):
+        others = [Point(p.bindings[:place] + p.bindings[place + 1 :]).text for p in points]
+        if len(axis) > 1 and len(set(zip(others, configs, strict=True))) == len(set(others)):
+            raise ConfigError(
+                f"--grid: {axis[0].name} has no effect here, so its values would all give the "
+                "same run. `check` prints the settings that are in effect."
+            )
+    if repeats := len(configs) - len(set(configs)):
+        logging.warning(
+            "%d of the %d grid points repeat another, because a setting has no effect on them.",
+            repeats,
+            len(configs),
+        )
