@@ -8,6 +8,7 @@ commands:
   evaluate   print a run's score as JSON
   export     write a run's policy as an ONNX file
   sweep      train every combination of --seeds and --grid, several at once
+  tune       search for hyperparameters, and write best.gin
 
 example:
   python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.learning_rate = 1e-3'
@@ -38,6 +39,7 @@ flags.DEFINE_string("to", None, "export: the .onnx file to write")
 flags.DEFINE_string("seeds", None, "sweep: seeds such as 0,1,2 or 0-9 (default: the config's)")
 flags.DEFINE_multi_string("grid", [], "sweep: values to try, as 'PPO.gamma=[0.9,0.99]'; repeatable")
 flags.DEFINE_integer("index", None, "sweep: run only this combination, counting from 0")
+flags.DEFINE_integer("trials", 30, "tune: trials in the study, earlier ones included (default: 30)")
 flags.DEFINE_integer("jobs", None, "sweep, tune: runs at once (default: as the cores allow)")
 
 flags.DEFINE_alias("gin_files", "config_file")

@@ -29,8 +29,8 @@ class Guess(gym.Env):
 
     observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(2)
 
-    def __init__(self, score=0.0, fault=None, note="", gate="", pause_at=40, seconds=0):
-        self.score, self.fault, self.seconds, self.steps = score, fault, seconds, 0
+    def __init__(self, score=0.0, fault=None, note="", gate="", pause_at=40):
+        self.score, self.fault, self.steps = score, fault, 0
         self.gate, self.pause_at = gate, pause_at
 
     def reset(self, *, seed=None, options=None):
@@ -44,8 +44,6 @@ class Guess(gym.Env):
 
     def step(self, action):
         self.steps, self.left = self.steps + 1, self.left - 1
-        if self.seconds:
-            time.sleep(self.seconds)
         if self.fault == "raise":
             raise KeyError("the gripper fell off")
         if self.fault == "die":

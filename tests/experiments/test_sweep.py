@@ -8,7 +8,7 @@ import time
 import pytest
 
 from support.runs import contents, metrics, start, survivors
-from trainer.experiments.jobs import ALL_THREADS, Job
+from trainer.experiments.jobs import ALL_THREADS
 from trainer.experiments.local import LocalPool
 from trainer.run.folder import written_settings
 
@@ -135,10 +135,10 @@ def test_what_a_callback_leaves_to_the_end_of_the_process_is_done(command, confi
 def test_runs_share_the_cores_by_their_threads():
     pool = LocalPool.__new__(LocalPool)
     pool._limit, pool._cores, pool._running = None, 12, {"other": 8}
-    fits = [pool.has_room(Job("", "train", None, None, n)) for n in (1, 4, 5, ALL_THREADS)]
+    fits = [pool.has_room(n) for n in (1, 4, 5, ALL_THREADS)]
     assert fits == [True, True, False, False]
     pool._running = {}
-    assert pool.has_room(Job("", "train", None, None, 64))
+    assert pool.has_room(64)
 
 
 def test_array_jobs_signals_and_a_rerun_add_up_to_the_same_runs(command, config, tmp_path):

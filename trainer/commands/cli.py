@@ -23,6 +23,7 @@ _FLAGS_OF = {
     "evaluate": (*_CONFIG, "eval_batch_size", "checkpoint", "episodes", "video"),
     "export": ("output_dir", "checkpoint", "to"),
     "sweep": (*_MANY_RUNS, "seeds", "grid", "index"),
+    "tune": (*_MANY_RUNS, "trials"),
 }
 
 

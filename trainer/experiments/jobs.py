@@ -18,9 +18,10 @@ class Job(NamedTuple):
     folder: Path
     threads: int = 1
 
-    def cores(self, available: int) -> int:
-        """How many of a machine's cores it keeps busy."""
-        return min(self.threads or _DEFAULT_THREAD_LIMIT, available)
+
+def cores_for(threads: int, available: int) -> int:
+    """How many of a machine's cores a job keeps busy."""
+    return min(threads or _DEFAULT_THREAD_LIMIT, available)
 
 
 class Outcome(NamedTuple):
@@ -36,6 +37,7 @@ class Description(NamedTuple):
     settings: dict[str, str]  # as config.gin will hold them
     users: list[str]  # those of them that belong to the user's own configurables
     import_paths: list[str]
+    classes: dict[str, list[str]]  # of the algorithm and any curiosity: its name, then its bases'
 
 
 class Rehearsal(NamedTuple):
@@ -51,7 +53,7 @@ class Rehearsal(NamedTuple):
 class Pool(Protocol):
     """Runs jobs. While a run trains, its folder on this machine shows how far it is."""
 
-    def has_room(self, job: Job) -> bool: ...
+    def has_room(self, threads: int) -> bool: ...
 
     def start(self, job: Job) -> None: ...
 

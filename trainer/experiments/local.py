@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.envs.vector import launching
 from trainer.experiments import server
-from trainer.experiments.jobs import Job, Outcome
+from trainer.experiments.jobs import Job, Outcome, cores_for
 from trainer.run.errors import RunError
 from trainer.run.machine import usable_cores
 
@@ -30,13 +30,13 @@ class LocalPool:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         other_end.close()
 
-    def has_room(self, job: Job) -> bool:
+    def has_room(self, threads: int) -> bool:
         if self._limit:
             return len(self._running) < self._limit
-        return sum(self._running.values()) + job.cores(self._cores) <= self._cores
+        return sum(self._running.values()) + cores_for(threads, self._cores) <= self._cores
 
     def start(self, job: Job) -> None:
-        self._running[job.name] = job.cores(self._cores)
+        self._running[job.name] = cores_for(job.threads, self._cores)
         self._exchange(job)
 
     def stop(self, name: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
+from trainer.experiments.jobs import Pool
 from trainer.experiments.local import LocalPool
 from trainer.experiments.scheduling import Scheduler
 from trainer.experiments.validation import Recipe
@@ -22,11 +23,16 @@ class Machines(contextlib.ExitStack):
 
     @functools.cached_property
     def here(self) -> Scheduler:
-        pool = self.enter_context(contextlib.closing(LocalPool(self._limit)))
-        return Scheduler(pool, self._signal)
+        return self._scheduler(LocalPool(self._limit))
 
     def for_runs(self, recipes: Sequence[Recipe]) -> Scheduler:
         return self.here
+
+    def _scheduler(self, pool: Pool) -> Scheduler:
+        self.callback(pool.close)
+        scheduler = Scheduler(pool, self._signal)
+        self.push(lambda kind, *_: scheduler.stop_all() if kind is ConfigError else None)
+        return scheduler
 
     @functools.cached_property
     def _signal(self) -> StopSignal:

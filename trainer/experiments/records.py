@@ -10,7 +10,7 @@ from typing import Any
 from trainer.run.archives import DamagedError
 from trainer.run.checkpoints import Checkpoint, Checkpoints
 from trainer.run.errors import ConfigError
-from trainer.run.folder import METRICS_FILE
+from trainer.run.folder import METRICS_FILE, written_settings
 
 Row = dict[str, float]
 SEED = "train_rl.seed"
@@ -86,9 +86,9 @@ def _row(line: bytes) -> Row | None:
     return row if steps_of(row) > 0 else None
 
 
-def is_finished(folder: Path, settings: dict[str, str]) -> bool:
-    """Whether its last checkpoint is the end of a run of the length that `settings` give."""
-    checkpoints = Checkpoints(folder)
+def is_finished(folder: Path, settings: dict[str, str] | None = None) -> bool:
+    """Whether its last checkpoint ends a run as long as `settings`, or else its own, say."""
+    checkpoints, settings = Checkpoints(folder), settings or written_settings(folder)
     try:
         facts = Checkpoint(checkpoints.path / checkpoints.names()[0]).facts
         return all(facts["settings"].get(name) == settings.get(name) for name in LENGTH) and (

@@ -20,6 +20,9 @@ class Scheduler:
     def is_busy(self) -> bool:
         return bool(self.running or self._queue)
 
+    def has_room(self, threads: int) -> bool:
+        return not self._queue and self.pool.has_room(threads)
+
     def submit(self, job: Job) -> None:
         self._queue.append(job)
         self._start_what_fits()
@@ -52,7 +55,9 @@ class Scheduler:
             self._wait()
 
     def _start_what_fits(self) -> None:
-        while self._queue and not self._signal.number and self.pool.has_room(self._queue[0]):
+        while (
+            self._queue and not self._signal.number and self.pool.has_room(self._queue[0].threads)
+        ):
             job = self._queue.popleft()
             self.running[job.name] = job
             self.pool.start(job)

@@ -19,12 +19,13 @@ from trainer.experiments.scheduling import Scheduler
 from trainer.experiments.validation import Recipe
 from trainer.run.config.reading import Statements
 from trainer.run.errors import ConfigError, RunError
+from trainer.run.folder import written_settings
 from trainer.run.progress import say
 
 
 class Run(NamedTuple):
     job: Job
-    settings: dict[str, str]
+    settings: dict[str, str] | None  # None: those in its folder
     length: int  # in steps
 
 
@@ -103,8 +104,8 @@ def _train(scheduler: Scheduler, runs: list[Run], folder: Path) -> None:
 
 
 def _score(run: Run) -> str:
-    metrics = Metrics(run.job.folder).read()
-    for tag in (literal(run.settings["train_rl.best_metric"]), "train/episode_return"):
+    metrics, settings = Metrics(run.job.folder).read(), written_settings(run.job.folder)
+    for tag in (literal(settings.get("train_rl.best_metric")), "train/episode_return"):
         if series := metrics.series(tag):
             return f"finished, {tag} {figure(series[-1][1])}"
     return "finished"

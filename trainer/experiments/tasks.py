@@ -61,7 +61,12 @@ def _description(s: Settings) -> Description:
     users = [
         name for name, own in owners.items() if not registry.is_ours(registry.matching(own)[0])
     ]
-    return Description(config.settings, users, list(s.import_paths))
+    classes = {
+        role: [base.__name__ for base in found.__mro__]
+        for role in ("algorithm", "curiosity")
+        if isinstance(found := getattr(s, role, None), type)
+    }
+    return Description(config.settings, users, list(s.import_paths), classes)
 
 
 def _rehearse(job: Job) -> Rehearsal:

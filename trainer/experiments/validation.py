@@ -13,6 +13,8 @@ from trainer.experiments.scheduling import Scheduler
 from trainer.run.config.reading import Binding, Statements
 from trainer.run.errors import ConfigError, RunError
 
+_DUMP = "train_rl.trajectory_dump_dir"
+
 
 class Recipe(NamedTuple):
     """A config that applies without error."""
@@ -33,6 +35,10 @@ def describe(scheduler: Scheduler, base: Statements, points: Sequence[Point]) ->
     for point, statements, found in zip(
         points, configs, _try(scheduler, "describe", configs, points, Path()), strict=True
     ):
+        if found.settings.get(_DUMP, "None") != "None":
+            raise ConfigError(
+                f"Runs cannot share one {_DUMP}. Record each afterwards with `evaluate`."
+            )
         # So that config.gin names this machine's folders, wherever the run trains.
         paths = Binding("", "train_rl", "import_paths", found.import_paths, "--config_file")
         recipes.append(Recipe(point, statements.followed_by(paths), found))

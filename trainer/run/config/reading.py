@@ -53,6 +53,7 @@ class Statements:
 
     def __init__(self) -> None:
         self.bindings: list[Binding] = []
+        self.tuning: list[Binding] = []  # `tune.…`, which only that command reads
         self.imports: list[Import] = []
         self.folders: list[Path] = []  # of the files that were read
         self.unwritten: dict[str, str] = {}  # such settings that nothing has bound since
@@ -78,7 +79,8 @@ class Statements:
             where = at(statement.location.line_num)
             if isinstance(statement, config_parser.BindingStatement):
                 self.unwritten.pop(f"{statement.selector}.{statement.arg_name}", None)
-                self.bindings.append(Binding(*statement[:4], where))  # type: ignore[call-arg]
+                binding = Binding(*statement[:4], where)  # type: ignore[call-arg]
+                (self.tuning if binding.name.startswith("tune.") else self.bindings).append(binding)
             elif isinstance(statement, config_parser.ImportStatement):
                 self.imports.append(Import(statement.module, where))
             elif isinstance(statement, config_parser.IncludeStatement):

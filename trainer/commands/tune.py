@@ -1,0 +1,13 @@
+"""`tune`: search for hyperparameters, and write the best as a gin file."""
+
+from typing import Any
+
+from trainer.commands.configuring import experiment_folder, read_flags
+from trainer.experiments.machines import Machines
+from trainer.experiments.tuning import tune
+
+
+def main(flags: Any) -> None:
+    folder, statements = experiment_folder(flags), read_flags(flags)
+    with Machines(flags.jobs) as machines:
+        tune(machines, statements, folder, flags.trials)

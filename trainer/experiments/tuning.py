@@ -1,0 +1,212 @@
+"""Search for hyperparameters, run the best again on fresh seeds, and write the winner down."""
+
+import contextlib
+import re
+import shlex
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.envs.suites import explaining_missing_extras
+from trainer.experiments import grid, jobs, spaces, validation
+from trainer.experiments.default_spaces import default_space
+from trainer.experiments.display import Display, cause, failures, figure
+from trainer.experiments.grid import Point
+from trainer.experiments.jobs import Job, Outcome
+from trainer.experiments.machines import Machines
+from trainer.experiments.records import SEED, Metrics, essentials, literal
+from trainer.experiments.sweeping import Run, train_all
+from trainer.run.archives import write_atomically
+from trainer.run.config.reading import Binding, Statements
+from trainer.run.errors import ConfigError, RunError, suggestion
+from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER, locked
+from trainer.run.progress import say
+
+BEST_FILE = "best.gin"
+_THREADS = "train_rl.num_threads"
+
+
+def tune(machines: Machines, statements: Statements, folder: Path, trials: int) -> None:
+    """`trials` counts those that the study has already."""
+    if not 1 <= trials <= grid.MAX_RUNS:
+        raise ConfigError(f"--trials must be from 1 to {grid.MAX_RUNS:,}, not {trials:,}.")
+    with explaining_missing_extras():
+        import optuna  # noqa: F401
+    tuner = _Tuner(machines, statements, folder)
+    with locked(folder):
+        tuner.open_study()
+        tuner.search(trials)
+        tuner.choose()
+
+
+class _Tuner:
+    """The constructor checks everything, and writes nothing."""
+
+    def __init__(self, machines: Machines, statements: Statements, folder: Path) -> None:
+        self._folder, self._options = folder, spaces.read_settings(statements.tuning)
+        if given := self._options.space:
+            where = [b.where for b in statements.tuning if b.parameter == "space"][-1]
+            self._space = spaces.read_space(given, where)
+            statements = grid.with_references_of([d.samples() for d in self._space], statements)
+        (self._base,) = validation.describe(machines.here, statements, [Point(())])
+        settings = self._base.description.settings
+        self._seed, self._metric = int(settings[SEED]), literal(settings["train_rl.best_metric"])
+        self._maximize = literal(settings["train_rl.best_mode"]) == "max"
+        if self._metric.startswith("eval/") and settings["train_rl.eval_every"] == "0":
+            raise ConfigError(
+                f"tune compares trials by {self._metric}, but train_rl.eval_every = 0 turns "
+                "evaluation off."
+            )
+        points = [Point((b,)) for d in self._space for b in d.samples()] if given else []
+        recipes = validation.describe(machines.here, self._base.statements, points)
+        self._scheduler = machines.for_runs([self._base, *recipes])
+        found, *others = validation.rehearse(self._scheduler, [self._base, *recipes], folder)
+        self._length, self._settings = found.total_steps or 1, found.description.settings
+        if given:
+            self._check_each_matters([other.description.settings for other in others])
+        else:
+            pinned = {b.name for b in statements.bindings if b.where == "--config"}
+            default = default_space(found.description, self._length, pinned)
+            self._space = spaces.read_space(default, "the default tune.space")
+        self._threads = literal(settings[_THREADS]) or 1
+        self._failed: list[tuple[Job, Outcome]] = []
+
+    def open_study(self) -> None:
+        from trainer.experiments.study import Study
+
+        identity = essentials(self._settings) | {
+            "tune.space": ", ".join(sorted(f"{d.setting.name}: {d.text}" for d in self._space)),
+            "the user's settings": ", ".join(sorted(self._base.description.users)),
+        }
+        self._study = Study(
+            self._folder, self._space, self._options, identity, self._seed, self._maximize
+        )
+
+    def search(self, count: int) -> None:
+        study, scheduler = self._study, self._scheduler
+        waiting, earlier = study.unfinished(), len(study.trials())
+        new = max(count - earlier, 0)
+        goal = f"{'highest' if self._maximize else 'lowest'} {self._metric}"
+        resumed = f" The study has {earlier} trials already." * bool(earlier)
+        say(f"Tuning for the {goal} in {self._folder}.{resumed}\n{spaces.space_text(self._space)}")
+        running: dict[str, Any] = {}  # trials, by their jobs' names
+        reported: dict[str, int] = {}
+        pruned: set[str] = set()
+        lengths = [self._length] * (len(waiting) + new)
+        with contextlib.closing(Display(lengths, "trials")) as display:
+            while waiting or new or scheduler.is_busy:
+                # A trial is drawn only when it can start, so that it learns from all before it.
+                while (waiting or new) and scheduler.has_room(self._threads):
+                    new -= not waiting
+                    if not (trial := waiting.pop(0) if waiting else study.ask()):
+                        say("Every combination in the space has been tried.")
+                        new = 0
+                        break
+                    job = self._job(trial, self._seed, self._folder / "trials")
+                    running[job.name] = trial
+                    scheduler.submit(job)
+                for job, outcome in scheduler.step():
+                    result = self._conclude(running.pop(job.name), job, outcome, job.name in pruned)
+                    display.end(job, self._length, outcome, result)
+                for name, job in scheduler.running.items():
+                    shares = self._shares(display.follow(job, self._length))
+                    if len(shares) > reported.get(name, 0) and name not in pruned:
+                        reported[name] = len(shares)
+                        if study.report(running[name].number, shares):
+                            pruned.add(name)
+                            scheduler.pool.stop(name)
+                display.refresh()
+        say(f"Trials: {study.counts()}.")
+        if not study.ranked():
+            told = failures(self._failed, len(lengths), "trials") if self._failed else ""
+            raise RunError(
+                f"No trial is complete, so there is no {BEST_FILE}. Failed trials count towards "
+                f"--trials, so raise it to try more.\n{told}"
+            )
+
+    def choose(self) -> None:
+        """The best of many noisy scores is partly luck, so only fresh seeds decide."""
+        finalists = self._study.ranked()[: self._options.finalists]
+        seeds = range(self._seed + 1, self._seed + 1 + self._options.final_seeds)
+        say(f"Running the best {len(finalists)} again on seeds {', '.join(map(str, seeds))}.")
+        repeats = [
+            [self._job(t, seed, self._folder / "finals") for seed in seeds] for t in finalists
+        ]
+        runs = [Run(job, None, self._length) for group in repeats for job in group]
+        failed = train_all(self._scheduler, runs)
+        lost, scored = {job.name for job, _ in failed}, []
+        for trial, group in zip(finalists, repeats, strict=True):
+            series = [Metrics(job.folder).read().series(self._metric) for job in group]
+            heading = f"trial {trial.number}: {figure(trial.values[0])} in the search"
+            if not all(series) or any(job.name in lost for job in group):
+                say(f"{heading}, and left out because it failed on a fresh seed")
+                continue
+            mean = statistics.fmean(points[-1][1] for points in series)
+            speed = statistics.fmean(value for points in series for _, value in points)
+            say(f"{heading}, {figure(mean)} on the fresh seeds")
+            scored.append(((mean, speed), trial, group[0].folder))
+        if not scored:
+            told = failures(failed, len(runs)) if failed else ""
+            raise RunError(f"No finalist finished every fresh seed. {told}")
+        (mean, _), trial, folder = (max if self._maximize else min)(scored, key=lambda s: s[0])
+        note = f"{self._metric} {figure(mean)}, the mean of {len(seeds)} fresh seeds"
+        self._write_best(folder, f"# Chosen by `tune`: trial {trial.number}, with {note}.\n")
+        path = shlex.quote(str(self._folder / BEST_FILE))
+        say(f"The best is trial {trial.number}: {self._point(trial).text}")
+        say(f"Train it with: rl-trainer --config_file={path}")
+
+    def _point(self, trial: Any) -> Point:
+        return Point(tuple(d.bound_to(trial.params[d.setting.name]) for d in self._space))
+
+    def _job(self, trial: Any, seed: int, parent: Path) -> Job:
+        name = f"trial={trial.number:04d},seed={seed}"
+        threads = Binding("", "train_rl", "num_threads", self._threads, "--num_threads")
+        bindings = self._point(trial).bindings
+        return self._base.job(parent / name, seed, self._threads, threads, *bindings)
+
+    def _shares(self, metrics: Metrics) -> list[tuple[float, float]]:
+        return [(steps / self._length, value) for steps, value in metrics.series(self._metric)]
+
+    def _conclude(self, trial: Any, job: Job, outcome: Outcome, pruned: bool) -> str:
+        study, metrics = self._study, Metrics(job.folder).read()
+        shares, tried = self._shares(metrics), self._point(trial).text
+        study.report(trial.number, shares)
+        if pruned and outcome.status == jobs.STOPPED:
+            study.prune(trial.number)
+            return f"pruned after {metrics.steps:,.0f} steps, with {tried}"
+        if outcome.status == jobs.DONE and shares:
+            study.complete(trial.number, shares[-1][1])
+            return f"{figure(shares[-1][1])}, with {tried}"
+        study.fail(trial.number)
+        if outcome.status == jobs.DONE:
+            tags = {tag for row in metrics.rows for tag in row if "/" in tag}
+            outcome = Outcome(jobs.REFUSED, f"It never logged {self._metric}.")
+            if not study.ranked() and not self._metric.startswith("train/episode"):
+                raise ConfigError(
+                    f"train_rl.best_metric: a whole trial logged no '{self._metric}'."
+                    + suggestion(self._metric, tags)
+                )
+        self._failed.append((job, outcome))
+        return f"FAILED with {tried}. {cause(outcome)}"
+
+    def _write_best(self, run: Path, heading: str) -> None:
+        """A finalist's own config.gin, with the seed and the threads that the user gave."""
+        text = (run / CONFIG_FILE).read_text("utf-8").removeprefix(CONFIG_HEADER)
+        for name in {SEED, _THREADS} - {dimension.setting.name for dimension in self._space}:
+            line = f"{name} = {self._settings[name]}"
+            text = re.sub(rf"(?m)^{re.escape(name)} = .*", line, text)
+        write_atomically(self._folder / BEST_FILE, (heading + text).encode())
+
+    def _check_each_matters(self, configs: Sequence[dict[str, str]]) -> None:
+        """`configs` has one for each sample of each dimension, in order."""
+        if any("@" in dimension.text for dimension in self._space):
+            return  # A setting may matter under one of those references only.
+        remaining = iter(configs)
+        for dimension in self._space:
+            distinct = {frozenset(next(remaining).items()) for _ in dimension.values}
+            if len(distinct) == 1 < len(dimension.values):
+                raise ConfigError(
+                    f"{dimension.setting.where}: tune.space holds {dimension.setting.name}, which "
+                    "has no effect here. `check` prints the settings that are in effect."
+                )
