@@ -13,7 +13,7 @@ from trainer.loop import environments, generators, opening
 from trainer.loop.callbacks import Run
 from trainer.loop.collection import add_episodes
 from trainer.loop.parts import Parts, choose_folder
-from trainer.loop.persistence import Persistence, start_from
+from trainer.loop.persistence import Persistence, check_resumable, start_from
 from trainer.loop.reporting import Reporter
 from trainer.loop.settings import Settings
 from trainer.run.config.writing import EffectiveConfig
@@ -56,14 +56,18 @@ def train(settings: Settings, when_built: Any = lambda: None) -> Result:
             start_from(parts, settings.init_from)
         when_built()
         if not exists:
+            check_resumable(parts)
             cleanup.enter_context(locked(folder))
         if opening.open_run(parts, persistence, config):
-            environments.mention_native_version(settings, parts.factory)
+            if parts.collector:
+                environments.mention_native_version(settings, parts.factory)
             _Loop(parts, persistence, config).run()
-            say(f"Finished after {parts.clock.env_steps:,} steps. The policy is saved in {folder}")
+            say(f"Finished after {parts.clock.steps:,} steps. The policy is saved in {folder}")
+            if parts.recording:
+                say(parts.recording.summary())
         else:
             say(
-                f"The run in {folder} is finished, after {parts.clock.env_steps:,} steps. To train "
+                f"The run in {folder} is finished, after {parts.clock.steps:,} steps. To train "
                 "further, raise train_rl.total_steps or train_rl.n_epochs."
             )
         return Result(folder, persistence.standing.metrics)
@@ -85,7 +89,7 @@ class _Loop:
             except StopRequested:
                 self.save()
                 say(
-                    f"Stopped and saved at step {self.parts.experience.end:,}. "
+                    f"Stopped and saved at step {self.parts.steps_taken:,}. "
                     "The same command resumes."
                 )
                 self.stop.exit()
@@ -93,27 +97,31 @@ class _Loop:
     def epoch(self) -> None:
         parts, clock, standing, s = self.parts, self.parts.clock, self.standing, self.parts.settings
         end = min(standing.epoch_start + parts.epoch_size, clock.total_steps)
-        first_step, started = parts.experience.end, time.perf_counter()
-        while clock.env_steps < end or parts.collector.position:
+        first_step, started = parts.steps_taken, time.perf_counter()
+        while clock.steps < end or parts.cycle_position:
             self.cycle()
         elapsed = time.perf_counter() - started
 
-        is_last = clock.env_steps >= clock.total_steps
-        is_due = s.eval_every and (is_last or (clock.epoch + 1) % s.eval_every == 0)
+        is_last = clock.steps >= clock.total_steps
+        is_due = parts.evaluator and (is_last or (clock.epoch + 1) % s.eval_every == 0)
         metrics = self.evaluate(interruptible=True) if is_due else {}
+        if parts.data:
+            with self.timing("eval"):
+                metrics |= parts.data.held_out_losses(parts.eval_seed)
         metrics |= parts.algorithm.setup.means.take()
         metrics |= {
             "timing/epoch_time": elapsed,
-            "timing/fps": (clock.env_steps - first_step) / elapsed,
+            "timing/fps": (clock.steps - first_step) / elapsed,
         }
-        clock.epoch, standing.epoch_start = clock.epoch + 1, clock.env_steps
+        clock.epoch, standing.epoch_start = clock.epoch + 1, clock.steps
 
         eval_envs = parts.evaluator.envs if parts.evaluator else None
         run = Run(clock.epoch, clock.env_steps, metrics, parts.folder, parts.envs, eval_envs)
+        run.gradient_steps = clock.gradient_steps
         for callback in parts.callbacks:
             callback(run)
         standing.stopped, standing.metrics = run.stopped, metrics
-        if run.stopped and s.eval_every and not is_due:
+        if run.stopped and parts.evaluator and not is_due:
             metrics |= self.evaluate(interruptible=False)
 
         metrics |= {f"timing/{name}_time": value for name, value in self.seconds.items()}
@@ -129,15 +137,18 @@ class _Loop:
             self.save()
 
     def cycle(self) -> None:
-        """Collect, then learn."""
+        """Collect, then learn. Offline there is nothing to collect, and a cycle is one update."""
         parts, algorithm, clock = self.parts, self.parts.algorithm, self.parts.clock
         started = time.perf_counter()
         scheduled = algorithm.set_schedules(clock)
         algorithm.prepare(clock)
-        parts.collector.collect(self.stop)
+        if parts.collector:
+            parts.collector.collect(self.stop)
+        else:
+            self.stop.check()
         collected = time.perf_counter()
 
-        clock.env_steps = parts.experience.end
+        clock.env_steps = parts.experience.collected
         parts.normalization.before_learning()
         metrics = algorithm.learn(parts.experience, clock) or {}
         parts.normalization.after_learning()
@@ -146,7 +157,7 @@ class _Loop:
             algorithm.setup.means.add(f"diagnostics/{name}", value)
         for tag, value in metrics.items():
             algorithm.setup.means.add(tag, float(value))
-        self.reporter.progress.advance(clock.env_steps)
+        self.reporter.progress.advance(clock.steps)
         self.seconds["collect"] += collected - started
         self.seconds["update"] += time.perf_counter() - collected
 

@@ -47,10 +47,16 @@ class Clock:
     epoch: int = 0
     env_steps: int = 0
     gradient_steps: int = 0
+    offline: bool = False
+
+    @property
+    def steps(self) -> int:
+        """What the run's length is counted in."""
+        return self.gradient_steps if self.offline else self.env_steps
 
     @property
     def progress(self) -> float:
-        return self.env_steps / self.total_steps
+        return self.steps / self.total_steps
 
 
 @dataclasses.dataclass
@@ -202,9 +208,7 @@ class Algorithm(_Settings):
         self.update = self._counted_update  # type: ignore[method-assign]
 
     def set_schedules(self, clock: Clock) -> dict[str, float]:
-        values = {
-            k: float(f(clock.env_steps, clock.total_steps)) for k, f in self._schedules.items()
-        }
+        values = {k: float(f(clock.steps, clock.total_steps)) for k, f in self._schedules.items()}
         for name, value in values.items():
             getattr(self, name).fill_(value)
         return values
@@ -236,11 +240,11 @@ class Algorithm(_Settings):
         for tag, value in metrics.items():
             if type(value) is float:
                 if not math.isfinite(value):
+                    where = f", at environment step {clock.env_steps:,}" * (not clock.offline)
                     raise RunError(
-                        f"{tag} became {value} in gradient step {clock.gradient_steps:,}, at "
-                        f"environment step {clock.env_steps:,}. Observations and rewards were "
-                        "finite, so it arose in the update. Try a lower learning_rate, or "
-                        "normalisation."
+                        f"{tag} became {value} in gradient step {clock.gradient_steps:,}{where}. "
+                        "Observations and rewards were finite, so it arose in the update. Try a "
+                        "lower learning_rate, or normalisation."
                     )
                 means.add(tag, value)
         return metrics

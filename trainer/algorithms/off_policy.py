@@ -1,11 +1,15 @@
 """What the replay-based algorithms share: the buffer, its sampler, and when to update."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
+
+from torch import Tensor
 
 from trainer.algorithms.base import Algorithm, Clock, Metrics, Sizes
 from trainer.experience.ring import Batch, Experience
 from trainer.experience.samplers import Uniform
+from trainer.experience.storage import is_large
 from trainer.networks.actions import MAX_JOINT_ACTIONS, is_continuous, is_enumerable
 from trainer.networks.layers import Activation
 from trainer.run.settings import (
@@ -16,6 +20,9 @@ from trainer.run.settings import (
     Reference,
     convert,
 )
+
+# What gin may not bind in an algorithm that never collects.
+NOT_OFFLINE = ["setup", "buffer_size", "learning_starts", "train_freq", "gradient_steps"]
 
 
 class OffPolicy(Algorithm):
@@ -34,6 +41,12 @@ class OffPolicy(Algorithm):
     storage: Literal["memory", "disk"] = "memory"
 
     updates_per_step: ClassVar[float] = 1.0  # as published; used where gradient_steps is None
+    offline: ClassVar[bool] = False
+
+    @classmethod
+    def is_offline(cls, settings: Mapping[str, Any]) -> bool:
+        """Whether it learns from a dataset alone, when it is built with these settings."""
+        return cls.offline
 
     @property
     def cycle_steps(self) -> int:
@@ -47,14 +60,9 @@ class OffPolicy(Algorithm):
     def depends_on_length(self) -> bool:
         return super().depends_on_length or self.replay.depends_on_length
 
-    def make_experience(self) -> Experience:
-        name, steps = type(self).__name__, self.buffer_size // self.n_envs
-        if self.buffer_size < self.batch_size or steps < self.train_freq:
-            self.refuse(
-                f"needs a buffer_size ({self.buffer_size}) of at least batch_size "
-                f"({self.batch_size}) and train_freq * n_envs ({self.train_freq * self.n_envs})",
-                "buffer_size",
-            )
+    def make_experience(self, dataset_rows: int = 0) -> Experience:
+        name = type(self).__name__
+        steps = dataset_rows if self.setup.clock.offline else self._buffer_steps(dataset_rows)
         sampler = self.sampler or Uniform
         if not isinstance(sampler, Uniform):
             sampler = convert(sampler, Reference, f"{name}.sampler")()
@@ -62,7 +70,11 @@ class OffPolicy(Algorithm):
             self.refuse("takes a sampler such as @Prioritized, or a subclass of Uniform", "sampler")
         sampler.prepare(self)
         self.replay = sampler
-        return self._experience(steps, on_disk=self.storage == "disk")
+        too_large = dataset_rows > 0 and is_large(
+            self.spec.observation_layout() | {"action": self.spec.action_layout()},
+            steps * self.n_envs,
+        )
+        return self._experience(steps, on_disk=self.storage == "disk" or too_large)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
         for _ in range(self._updates_due(clock)):
@@ -75,6 +87,10 @@ class OffPolicy(Algorithm):
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
         """Override this to pass `update` a flag, such as whether a delayed step is due."""
         return self.update(batch)
+
+    def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
+        """By tag, a loss for each row of data that an offline run does not train on."""
+        return {}
 
     def require_actions(self, continuous: bool = False, discrete: bool = False) -> None:
         spec = self.spec
@@ -89,7 +105,25 @@ class OffPolicy(Algorithm):
             f"Use {others}"
         )
 
+    def _buffer_steps(self, dataset_rows: int) -> int:
+        steps, filled = self.buffer_size // self.n_envs, -(-dataset_rows // self.n_envs)
+        if self.buffer_size < self.batch_size or steps < self.train_freq:
+            self.refuse(
+                f"needs a buffer_size ({self.buffer_size}) of at least batch_size "
+                f"({self.batch_size}) and train_freq * n_envs ({self.train_freq * self.n_envs})",
+                "buffer_size",
+            )
+        if self.buffer_size < dataset_rows:
+            self.refuse(
+                f"has a buffer_size of {self.buffer_size:,}, too small for the dataset's "
+                f"{dataset_rows:,} rows. Raise it",
+                "buffer_size",
+            )
+        return max(steps, filled)
+
     def _updates_due(self, clock: Clock) -> int:
+        if clock.offline:
+            return 1
         if clock.env_steps <= self.learning_starts:
             return 0
         if self.gradient_steps not in (None, -1):

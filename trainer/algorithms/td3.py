@@ -1,6 +1,10 @@
-"""Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as its preset."""
+"""Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as its preset.
 
-from typing import Annotated
+With `bc_alpha` it is TD3+BC (Fujimoto and Gu, 2021), which learns from a dataset alone.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import gin
 import torch
@@ -25,6 +29,11 @@ class TD3(OffPolicy):
     target_noise_clip: NonNegative = 0.5
     action_noise: Scheduled = 0.1  # its deviation, where actions span [−1, 1]
     action_noise_theta: Annotated[Fraction, FIXED] = 1.0  # below 1, Ornstein-Uhlenbeck noise
+    bc_alpha: Annotated[NonNegative | None, FIXED] = None  # the paper has 2.5
+
+    @classmethod
+    def is_offline(cls, settings: Mapping[str, Any]) -> bool:
+        return cls.offline or settings.get("bc_alpha", cls.bc_alpha) is not None
 
     def build(self) -> None:
         self.require_actions(continuous=True)
@@ -70,9 +79,19 @@ class TD3(OffPolicy):
         }
 
     def actor_loss(self, batch: Batch) -> Tensor:
-        """−E[Q₁(s, π(s))]."""
-        first = torch.arange(1, device=batch.reward.device)
-        return -self.critic(batch.obs, self.policy(batch.obs), members=first).mean()
+        """−E[Q₁(s, π(s))]. TD3+BC scales that by λ = α / E|Q₁|, and adds E[(π(s) − a)²]."""
+        action, first = self.policy(batch.obs), torch.arange(1, device=batch.reward.device)
+        q = self.critic(batch.obs, action, members=first)
+        if self.bc_alpha is None:
+            return -q.mean()
+        scale = self.bc_alpha / (q.detach().abs().mean() + 1e-8)
+        return -scale * q.mean() + (action - batch.action).square().mean()
+
+    def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
+        return {
+            "loss/held_out": (self.policy(batch.obs) - batch.action).square().mean(1),
+            "loss/held_out_td": self.critic_loss(batch)[1]["td_error"],
+        }
 
 
 @gin.configurable(module="trainer", denylist=["setup"])

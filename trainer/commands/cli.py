@@ -15,12 +15,13 @@ from trainer.run.errors import ConfigError, RunError, suggestion
 from trainer.run.progress import PlainLines
 
 _CONFIG = ("config_file", "config", "output_dir", "seed", "device", "num_threads", "vec_env_class")
-_TRAINING = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from")
+_TRAINING = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "trajectory_dump_dir")
+_EVALUATION = ("eval_batch_size", "checkpoint", "episodes", "video", "trajectory_dump_dir")
 _MANY_RUNS = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "jobs")
 _FLAGS_OF = {
     "train": _TRAINING,
     "check": _TRAINING,
-    "evaluate": (*_CONFIG, "eval_batch_size", "checkpoint", "episodes", "video"),
+    "evaluate": (*_CONFIG, *_EVALUATION),
     "export": ("output_dir", "checkpoint", "to"),
     "sweep": (*_MANY_RUNS, "seeds", "grid", "index"),
     "tune": (*_MANY_RUNS, "trials"),

@@ -26,6 +26,7 @@ _PARAMETER_OF = {
     "device": "device",
     "num_threads": "num_threads",
     "init_from": "init_from",
+    "trajectory_dump_dir": "trajectory_dump_dir",
     "episodes": "eval_episodes",
 }
 

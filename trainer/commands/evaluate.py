@@ -10,7 +10,6 @@ import numpy as np
 
 from trainer.commands.configuring import configured, stored_config
 from trainer.commands.outputs import output_path, write_output
-from trainer.run.errors import ConfigError
 from trainer.run.seeds import EVALUATION_ENVS, derive_seed
 
 _NEEDS = r"train_rl\.(eval_)?(env_\w+|wrappers)"
@@ -23,6 +22,8 @@ def main(flags: Any) -> None:
         contextlib.redirect_stdout(sys.stderr),
         configured(flags, stored_config(flags), _NEEDS) as (s, _),
     ):
+        if not any("trajectory_dump_dir" in text for text in flags.config):
+            s.trajectory_dump_dir = flags.trajectory_dump_dir  # not the folder that training filled
         result = _evaluate(s, flags.checkpoint, video)
     print(json.dumps(result))
 
@@ -32,8 +33,12 @@ def _evaluate(s: Any, which: str, video: Path | None) -> dict[str, Any]:
     from trainer.loop import environments, hardware
     from trainer.loop.collection import add_episodes
     from trainer.loop.evaluation import Evaluator
+    from trainer.loop.parts import algorithm_class
+    from trainer.loop.recording import recorded_once
     from trainer.run.metrics import Means
 
+    if s.has_only_data:
+        environments.no_environment()
     hardware.check_device(s.device)
     policy, factory = policy_of_run(s, which), environments.evaluation_factory(s, s.n_envs)
     accelerator = hardware.choose_accelerator(s, policy.spec)
@@ -45,12 +50,12 @@ def _evaluate(s: Any, which: str, video: Path | None) -> dict[str, Any]:
         s, factory, environments.evaluation_count(s), for_evaluation=True
     ) as envs:
         envs.reset(seed)
-        if differences := environments.spec_differences(envs.spec, policy.spec):
-            raise ConfigError(
-                f"The environment does not fit the policy: {' and '.join(differences)}."
+        policy.spec = environments.spec_for_acting(envs.spec, policy.spec)
+        with recorded_once(s, envs.spec, factory, algorithm_class(s).__name__) as record:
+            evaluator = Evaluator(
+                policy, envs, accelerator, s.eval_deterministic, s.eval_max_steps, record
             )
-        evaluator = Evaluator(policy, envs, accelerator, s.eval_deterministic, s.eval_max_steps)
-        episodes = evaluator.run(s.eval_episodes, seed)
+            episodes = evaluator.run(s.eval_episodes, seed)
     if video:
         _film(
             policy, factory, accelerator.device, s.eval_deterministic, derive_seed(seed, 0), video

@@ -1,14 +1,14 @@
 """The default command."""
 
+from pathlib import Path
 from typing import Any
 
 from trainer.commands.configuring import configured, stored_config, warn_of_unused
+from trainer.run.folder import CONFIG_FILE
 
 
 def main(flags: Any) -> None:
-    names_only_a_run = (
-        flags.output_dir and not flags.config_file and not _names_an_environment(flags)
-    )
+    names_only_a_run = flags.output_dir and not flags.config_file and not _names_a_task(flags)
     with configured(flags, stored_config(flags) if names_only_a_run else None) as (
         settings,
         config,
@@ -18,7 +18,8 @@ def main(flags: Any) -> None:
         train(settings, when_built=lambda: warn_of_unused(config, settings))
 
 
-def _names_an_environment(flags: Any) -> bool:
-    return any(
-        "env_name" in text or "env_class" in text or "include" in text for text in flags.config
-    )
+def _names_a_task(flags: Any) -> bool:
+    words = ["env_name", "env_class", "include"]
+    if not (Path(flags.output_dir).expanduser() / CONFIG_FILE).is_file():
+        words.append("dataset")  # For a run that exists, it says where the data has moved.
+    return any(word in text for word in words for text in flags.config)

@@ -1,5 +1,7 @@
 """A stack of frames, stored one frame a step."""
 
+from pathlib import Path
+
 import numpy as np
 
 from trainer.experience.sparse import SparseRows
@@ -10,10 +12,11 @@ class FrameStacks:
     episode's start, is also kept whole, so what is read is always exactly what was written.
     """
 
-    def __init__(self, frames: np.ndarray, depth: int) -> None:
+    def __init__(self, frames: np.ndarray, depth: int, folder: Path | None = None) -> None:
         self._frames, self._depth = frames, depth
         rows, self._n_envs, *shape = frames.shape
-        self.whole = SparseRows({"stack": ((depth, *shape), frames.dtype)}, rows, self._n_envs)
+        layout = {"stack": ((depth, *shape), frames.dtype)}
+        self.whole = SparseRows(layout, rows, self._n_envs, folder)
         self._last: np.ndarray | None = None
 
     def write(self, row: int, stacks: np.ndarray, continues: bool = True) -> None:
@@ -26,6 +29,13 @@ class FrameStacks:
         self.whole.clear_row(row)
         self.whole.put([row * self._n_envs + env for env in breaks], {"stack": stacks}, breaks)
         self._last = stacks.copy()
+
+    def fill(self, places: np.ndarray, stacks: np.ndarray) -> None:
+        """Write many stacks into places that are empty."""
+        self._frames.reshape(-1, *self._frames.shape[2:])[places] = stacks[:, -1]
+        overlaps = (stacks[1:, :-1] == stacks[:-1, 1:]).all(tuple(range(1, stacks.ndim)))
+        breaks = np.append(True, ~overlaps | (np.diff(places) != self._n_envs))
+        self.whole.put_many(places[breaks], {"stack": stacks[breaks]})
 
     def read(self, places: np.ndarray) -> np.ndarray:
         frames = self._frames.reshape(-1, *self._frames.shape[2:])

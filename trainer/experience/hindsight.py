@@ -37,6 +37,8 @@ class Hindsight(Uniform):
         if self.return_steps != 1:
             raise ConfigError("Hindsight needs return_steps = 1.")
         self._with_env = algorithm.setup.with_env
+        if self._with_env is None:
+            raise ConfigError("Hindsight needs an evaluation environment, to judge its goals.")
         goals = np.zeros((2, *leaves[_ACHIEVED].shape), leaves[_ACHIEVED].dtype)
         self._with_env(judge_goals, goals, goals)  # so that a missing method is found now
 

@@ -1,7 +1,7 @@
-"""One [time, env] ring behind rollouts and replay."""
+"""One [time, env] ring behind rollouts, replay and datasets."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,18 @@ class Batch(NamedTuple):
     next_obs: Obs
     weight: Any  # the sampler's importance weights
     indices: Any  # time * n_envs + env
+
+
+class Transitions(NamedTuple):
+    """Consecutive rows of a dataset, each [row, ...]."""
+
+    obs: Obs
+    action: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    skipped: np.ndarray  # no transition; such a row is terminated, and the one before has ended
+    next_obs: Obs  # the next row's `obs`, unless the episode ends
 
 
 class Rollout(NamedTuple):
@@ -74,6 +86,8 @@ class Experience:
     ) -> None:
         self.n_envs, self.steps = n_envs, steps
         self.time = 0  # vector steps added so far
+        self.given = 0  # the first of them, which came from a dataset
+        self.on_disk = folder is not None
         self.reward_scale, self.reward_limit = 1.0, math.inf  # applied when rewards are read
         self.any_skipped = False
         self._depth = max((observations[name][0][0] for name in stacked), default=1)
@@ -91,9 +105,11 @@ class Experience:
             k: a.reshape(self._rows * n_envs, *a.shape[2:]) for k, a in self._columns.items()
         }
         self.terminated, self.truncated = self._columns["terminated"], self._columns["truncated"]
-        self._stacks = {k: FrameStacks(self._columns[k], observations[k][0][0]) for k in stacked}
+        self._stacks = {
+            k: FrameStacks(self._columns[k], observations[k][0][0], folder) for k in stacked
+        }
         self._plain = [name for name in observations if name not in stacked]
-        self._finals = SparseRows(observations, self._rows, n_envs)
+        self._finals = SparseRows(observations, self._rows, n_envs, folder)
         self._has_flags = bytearray(self._rows)
 
     @property
@@ -104,6 +120,11 @@ class Experience:
     @property
     def end(self) -> int:
         return self.time * self.n_envs
+
+    @property
+    def collected(self) -> int:
+        """Environment steps so far, which a dataset's rows are not."""
+        return (self.time - self.given) * self.n_envs
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -134,6 +155,40 @@ class Experience:
                 self.terminated[row, skipped], columns["reward"][row, skipped] = True, 0
         self.time += 1
         self._write_obs(self.time % self._rows, step.obs)
+
+    def fill(self, pieces: Iterable[Transitions], count: int) -> None:
+        """Begin an empty ring with `count` rows. Each environment's column takes an equal stretch
+        of them, whose last episode ends there as truncated.
+        """
+        steps, flat, first = -(-count // self.n_envs), self._flat, 0
+        for piece in pieces:
+            env, time = np.divmod(np.arange(first, first := first + len(piece.reward)), steps)
+            places = time * self.n_envs + env
+            truncated = piece.truncated | ((time == steps - 1) & ~piece.terminated)
+            columns = piece._asdict() | piece.obs | {"truncated": truncated}
+            for name in flat.keys() - self._stacks.keys():
+                flat[name][places] = columns[name]
+            for name, stacks in self._stacks.items():
+                stacks.fill(places, piece.obs[name])
+            ends = (piece.terminated | truncated) & ~piece.skipped
+            self._finals.put_many(places[ends], {k: x[ends] for k, x in piece.next_obs.items()})
+        env, time = np.divmod(np.arange(count, steps * self.n_envs), steps)
+        self._columns["skipped"][time, env] = self.terminated[time, env] = True
+        self._has_flags[:steps] = b"\1" * steps
+        self.time = self.given = steps
+        self.any_skipped = bool(self.flags("skipped").any())
+
+    def set_aside(self, indices: np.ndarray) -> None:
+        """Samplers pass these transitions over, and no return reaches them. `batch` reads them."""
+        skipped, before = self._flat["skipped"], indices[indices >= self.n_envs] - self.n_envs
+        self.any_skipped = skipped[indices] = True
+        before = before[~np.any([self._flat[name][before] for name in _FLAGS], 0)]
+        self._finals.put_many(before, self.next_obs(before))
+        self._flat["truncated"][before] = True
+
+    def flags(self, name: str) -> np.ndarray:
+        """'terminated', 'truncated' or 'skipped' by index, in a ring that has not yet wrapped."""
+        return self._flat[name][: self.end]
 
     def add_to_rewards(self, bonus: np.ndarray) -> None:
         """`bonus` is [time, env], for the latest steps."""

@@ -1,22 +1,24 @@
 """Values that only a few places of the ring have, such as final observations."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainer.envs.spec import Obs
-from trainer.experience.storage import Layout
+from trainer.experience.storage import Layout, allocate
 
 
 class SparseRows:
     """A place is `row * n_envs + env`. The pool grows as needed and reuses freed entries."""
 
-    def __init__(self, layout: Layout, rows: int, n_envs: int) -> None:
-        self._n_envs = n_envs
+    def __init__(self, layout: Layout, rows: int, n_envs: int, folder: Path | None = None) -> None:
+        self._n_envs, self._layout, self._folder = n_envs, layout, folder
         self.entries = np.zeros(rows * n_envs, np.int32)  # 0 where there is no value
         self.pool = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in layout.items()}
         self._free: list[int] = []
+        self._unused = 1  # the first entry that has never held a value
 
     def put(self, places: Sequence[int], values: Obs, sources: Sequence[int]) -> None:
         """Store `values[name][sources[i]]` at `places[i]`."""
@@ -24,6 +26,13 @@ class SparseRows:
             entry = self.entries[place] = self.entries[place] or self._new_entry()
             for name, pool in self.pool.items():
                 pool[entry] = values[name][source]
+
+    def put_many(self, places: np.ndarray, values: Obs) -> None:
+        """Store row i of `values` at `places[i]`, which has no value yet."""
+        first = self._reserve(len(places))
+        self.entries[places] = np.arange(first, self._unused)
+        for name, pool in self.pool.items():
+            pool[first : self._unused] = values[name]
 
     def clear_row(self, row: int) -> None:
         entries = self.entries[row * self._n_envs : (row + 1) * self._n_envs]
@@ -47,11 +56,14 @@ class SparseRows:
         self.put(places[dumped[0]].tolist(), dumped[1], range(len(dumped[0])))
 
     def _new_entry(self) -> int:
-        if not self._free:
-            size = len(next(iter(self.pool.values())))
-            grown = size + size // 2 + 8
-            for name, old in self.pool.items():
-                self.pool[name] = np.zeros((grown, *old.shape[1:]), old.dtype)
-                self.pool[name][:size] = old
-            self._free += range(grown - 1, size - 1, -1)
-        return self._free.pop()
+        return self._free.pop() if self._free else self._reserve(1)
+
+    def _reserve(self, count: int) -> int:
+        first, self._unused = self._unused, self._unused + count
+        if self._unused > len(next(iter(self.pool.values()))):
+            size = self._unused + self._unused // 2 + 8
+            layout = {k: ((size, *shape), dtype) for k, (shape, dtype) in self._layout.items()}
+            for name, grown in allocate(layout, self._folder).items():
+                grown[:first] = self.pool[name][:first]
+                self.pool[name] = grown
+        return first

@@ -14,6 +14,12 @@ from trainer.run.machine import usable_memory
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
+def is_large(layout: Layout, rows: int) -> bool:
+    """Whether so many rows belong on disk. Their final observations may take as much again."""
+    row = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+    return row * rows > (usable_memory() or math.inf) / 4
+
+
 def allocate(layout: Layout, folder: Path | None) -> dict[str, np.ndarray]:
     """Zeroed arrays, on disk if there is a `folder`. Pages are committed as they are written."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in layout.items()}

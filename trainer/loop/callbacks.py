@@ -23,8 +23,9 @@ class Run:
     env_steps: int
     metrics: dict[str, float]
     output_dir: Path
-    envs: VecEnv
+    envs: VecEnv | None  # None offline
     eval_envs: VecEnv | None
+    gradient_steps: int = 0
     stopped: bool = False
 
     def log(self, tag: str, value: float) -> None:
@@ -57,7 +58,9 @@ def check_metric(tag: str, evaluates: bool, setting: str) -> None:
         )
     if tag.startswith("eval/") and not evaluates:
         raise ConfigError(
-            f"{setting} is '{tag}', but train_rl.eval_every = 0 turns evaluation off.", setting
+            f"{setting} is '{tag}', but nothing is evaluated: train_rl.eval_every = 0 turns "
+            "evaluation off, and so does having no environment.",
+            setting,
         )
 
 

@@ -11,6 +11,7 @@ from trainer.envs.spec import Obs
 from trainer.envs.vector.base import Episode, VecEnv
 from trainer.experience.ring import Experience
 from trainer.loop.acting import Actor
+from trainer.loop.recording import Recording
 from trainer.networks.memory import MEMORY
 from trainer.run.errors import RunError
 from trainer.run.metrics import Means
@@ -27,17 +28,24 @@ def add_episodes(means: Means, prefix: str, episodes: Sequence[Episode]) -> None
 
 class Collector:
     def __init__(
-        self, algorithm: Algorithm, envs: VecEnv, experience: Experience, obs: Obs
+        self,
+        algorithm: Algorithm,
+        envs: VecEnv,
+        experience: Experience,
+        obs: Obs,
+        recording: Recording | None = None,
     ) -> None:
-        self._envs, self._experience, self._obs = envs, experience, obs
+        self._envs, self._experience, self._obs, self._recording = envs, experience, obs, recording
         self._refresh, self._means = algorithm.policy.head.refresh, algorithm.setup.means
         self._steps, self._random_until = (
             algorithm.cycle_steps,
-            algorithm.random_steps / envs.n_envs,
+            experience.given + algorithm.random_steps / envs.n_envs,
         )
         self.actor = Actor(algorithm.policy, envs.n_envs, algorithm.setup.accelerator, False)
         self.position = 0  # within the cycle, which a signal can interrupt
         experience.begin(self._with_memory(obs))
+        if recording:
+            recording.begin(obs, range(envs.n_envs))
 
     def collect(self, stop: StopSignal) -> None:
         """The rest of one cycle."""
@@ -49,11 +57,14 @@ class Collector:
             packed = actor(self._obs, randomly=experience.time < self._random_until)
             if is_float and math.isnan(sum(packed.ravel().tolist())):
                 raise RunError(
-                    f"The policy's action became NaN at environment step {experience.end:,}: "
-                    "an update left NaN in its weights. Try a lower learning_rate or normalisation."
+                    f"The policy's action became NaN at environment step "
+                    f"{experience.collected:,}: an update left NaN in its weights. Try a lower "
+                    "learning_rate or normalisation."
                 )
             step = envs.step(packed)
             self._obs = step.obs
+            if self._recording:
+                self._recording.add(packed, step)
             if has_memory:
                 step = step._replace(final_obs=self._with_memory(step.final_obs))
             if step.ended or step.skipped:
@@ -73,7 +84,7 @@ class Collector:
         }
 
     def load_state_dict(self, state: dict[str, Any], replay: bool) -> None:
-        """After the ring has been loaded."""
+        """After the ring and the recording have been loaded."""
         self.position = state["position"]
         self.actor.load_state(state["policy"])
         self._obs, restarted = self._envs.restore(state["envs"], replay)
@@ -87,6 +98,8 @@ class Collector:
             )
         self.actor.restart(list(restarted))
         self._experience.begin(self._with_memory(self._obs), list(restarted))
+        if self._recording:
+            self._recording.carry_on(self._obs, self._envs.n_envs, restarted)
 
     def _with_memory(self, obs: Obs) -> Obs:
         memory = self.actor.state.get(MEMORY)

@@ -13,6 +13,7 @@ from trainer.envs import suites
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector.base import Episode, VecEnv
 from trainer.envs.vector.grouped import DummyVecEnv
+from trainer.experience.datasets.episodes import EpisodeGatherer, RecordedEpisode
 from trainer.loop import generators
 from trainer.loop.acting import Actor
 from trainer.networks.policy import Policy
@@ -35,10 +36,12 @@ class Evaluator:
         accelerator: Accelerator,
         deterministic: bool,
         max_steps: int,
+        record: Callable[[RecordedEpisode], object] | None = None,
     ) -> None:
-        self.envs, self._policy, self._max_steps = envs, policy, max_steps
+        self.envs, self._policy, self._max_steps, self._record = envs, policy, max_steps, record
+        self._gatherer = EpisodeGatherer(envs.spec)  # which follows no environment unless told to
         with generators.seeded(0):
-            self._actor = Actor(policy, envs.n_envs, accelerator, deterministic)
+            self.actor = Actor(policy, envs.n_envs, accelerator, deterministic)
 
     def run(
         self, count: int, seed: int, each_step: Callable[[], object] = lambda: None
@@ -48,6 +51,11 @@ class Evaluator:
             while len(episodes) < count:
                 wanted = min(count - len(episodes), self.envs.n_envs)
                 episodes += self._round(wanted, derive_seed(seed, len(episodes)), each_step)
+                if self._record:
+                    for env in range(wanted):
+                        self._gatherer.end(env)
+                    for recorded in sorted(self._gatherer.take(), key=lambda one: one.env):
+                        self._record(recorded)
         return episodes
 
     @contextlib.contextmanager
@@ -61,18 +69,23 @@ class Evaluator:
             raise
 
     def _round(self, wanted: int, seed: int, each_step: Callable[[], object]) -> list[Episode]:
-        actor, obs = self._actor, self.envs.reset(seed)
+        actor, obs = self.actor, self.envs.reset(seed)
         actor.restart(range(self.envs.n_envs))
+        if self._record:
+            self._gatherer.begin(obs, range(wanted))
         finished: dict[int, Episode] = {}
         for number in range(self._max_steps):
             each_step()
             self._policy.head.refresh(actor.state, number)
-            step = self.envs.step(actor(obs))
+            step = self.envs.step(action := actor(obs))
             obs = step.obs
+            if self._record:
+                self._gatherer.add(action, step)
             actor.restart([*step.ended, *step.skipped])
             for episode in step.episodes:
                 if episode.env < wanted:
                     finished.setdefault(episode.env, episode)
+                    self._gatherer.end(episode.env)
             if len(finished) == wanted:
                 return [finished[env] for env in range(wanted)]
         logging.log_first_n(

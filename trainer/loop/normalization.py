@@ -2,7 +2,7 @@
 
 The ring holds raw values and they are normalised when used, so old rows never go stale.
 Observation statistics move only after learning, so an on-policy update sees the very policy that
-collected its data.
+collected its data. A dataset gives the first statistics, and offline the only ones.
 """
 
 from typing import Any
@@ -15,6 +15,7 @@ from trainer.experience.returns import add_to_moments, running_returns
 from trainer.experience.ring import Experience
 
 _EPSILON, _REWARD_LIMIT = 1e-8, 10.0
+_PIECE_VALUES = 1 << 20
 
 
 def _prior(size: int) -> np.ndarray:
@@ -28,29 +29,16 @@ class Normalization:
         self._normalizer = algorithm.policy.normalizer
         self._observations = {leaf.name: _prior(leaf.size) for leaf in self._normalizer.leaves}
         self._returns, self._carried = _prior(1), np.zeros(experience.n_envs)
+        if experience.given:
+            self._add_dataset()
 
     def before_learning(self) -> None:
-        """Rewards are divided by the deviation of the discounted return."""
-        if self._scales_rewards:
-            experience, indices = self._experience, self._new_indices()
-            reward, terminated, truncated = (
-                experience.column(name, indices).reshape(-1, experience.n_envs)
-                for name in ("reward", "terminated", "truncated")
-            )
-            returns = running_returns(
-                self._carried, reward, terminated | truncated, self._algorithm.gamma
-            )
-            add_to_moments(self._returns, returns.reshape(-1, 1))
-            experience.reward_scale = float(self._returns[2, 0] + _EPSILON) ** -0.5
-            experience.reward_limit = _REWARD_LIMIT
+        if self._scales_rewards and self._experience.collected:
+            self._add_rewards(self._new_indices())
 
     def after_learning(self) -> None:
-        for name, moments in self._observations.items():
-            rows = self._experience.column(name, self._new_indices())
-            add_to_moments(moments, rows.reshape(len(rows), -1).astype(np.float64))
-            mean, scale = self._normalizer.statistics(name)
-            mean.copy_(torch.from_numpy(moments[1].reshape(mean.shape)))
-            scale.copy_(torch.from_numpy((moments[2] + _EPSILON) ** -0.5).view(mean.shape))
+        if self._observations and self._experience.collected:
+            self._add_observations(self._new_indices())
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -65,6 +53,39 @@ class Normalization:
 
     def load_statistics(self, state: dict[str, Any]) -> None:
         self._observations, self._returns = state["observations"], state["returns"]
+
+    def _add_dataset(self) -> None:
+        experience = self._experience
+        width = sum(leaf.size for leaf in self._normalizer.leaves) + 1
+        size = max(_PIECE_VALUES // (width * experience.n_envs), 1) * experience.n_envs
+        for first in range(0, experience.end, size):
+            indices = np.arange(first, min(first + size, experience.end))
+            if (used := ~experience.column("skipped", indices)).any():
+                self._add_observations(indices[used])
+            if self._scales_rewards:
+                self._add_rewards(indices, used)
+
+    def _add_rewards(self, indices: np.ndarray, used: Any = slice(None)) -> None:
+        """Rewards are divided by the deviation of the discounted return."""
+        experience = self._experience
+        reward, terminated, truncated = (
+            experience.column(name, indices).reshape(-1, experience.n_envs)
+            for name in ("reward", "terminated", "truncated")
+        )
+        returns = running_returns(
+            self._carried, reward, terminated | truncated, self._algorithm.gamma
+        )
+        add_to_moments(self._returns, returns.reshape(-1, 1)[used])
+        experience.reward_scale = float(self._returns[2, 0] + _EPSILON) ** -0.5
+        experience.reward_limit = _REWARD_LIMIT
+
+    def _add_observations(self, indices: np.ndarray) -> None:
+        for name, moments in self._observations.items():
+            rows = self._experience.column(name, indices)
+            add_to_moments(moments, rows.reshape(len(rows), -1).astype(np.float64))
+            mean, scale = self._normalizer.statistics(name)
+            mean.copy_(torch.from_numpy(moments[1].reshape(mean.shape)))
+            scale.copy_(torch.from_numpy((moments[2] + _EPSILON) ** -0.5).view(mean.shape))
 
     def _new_indices(self) -> np.ndarray:
         end = self._experience.end

@@ -21,6 +21,7 @@ from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER
 def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConfig:
     config = EffectiveConfig()
     arguments = vars(s) | {"env_kwargs": s.env_kwargs or {}}
+    arguments |= _absolute_paths(s)
     config.add_call(train_rl, {k: v for k, v in arguments.items() if k != "output_dir"})
     if environment := training_factory(s).configurable():  # also where an id names it
         config.add_fixed(environment)
@@ -28,6 +29,14 @@ def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConf
     # Which algorithm it is cannot change. Its own settings are marked one by one.
     config.fixed.add("train_rl.algorithm")
     return config
+
+
+def _absolute_paths(s: Settings) -> dict[str, Path]:
+    """So that the run resumes from any working folder. A Minari id is no path."""
+    paths = {"trajectory_dump_dir": s.trajectory_dump_dir}
+    if s.dataset and Path(s.dataset).expanduser().exists():
+        paths["dataset"] = s.dataset
+    return {name: Path(path).expanduser().absolute() for name, path in paths.items() if path}
 
 
 def changes(stored: dict[str, str], config: EffectiveConfig, folder: Path) -> list[str]:
@@ -70,14 +79,14 @@ def open_run(parts: Parts, persistence: Persistence, config: EffectiveConfig) ->
     changed = changes(checkpoint.facts["settings"] if checkpoint else {}, config, parts.folder)
     if checkpoint:
         persistence.read_standing(checkpoint)
+    persistence.open_recording(checkpoint)  # in a finished run too, which may have died publishing
+    if checkpoint:
         standing = persistence.standing
         if (standing.stopped and not changed) or standing.epoch_start >= clock.total_steps:
             return False
         standing.stopped = False
         persistence.restore(checkpoint)
-        logging.info(
-            "Resuming at step %s, after epoch %d.", f"{parts.experience.end:,}", clock.epoch
-        )
+        logging.info("Resuming at step %s, after epoch %d.", f"{parts.steps_taken:,}", clock.epoch)
         for change in changed:
             logging.info("Changed: %s", change)
         if persistence.was_stretched and parts.algorithm.depends_on_length:

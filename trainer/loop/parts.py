@@ -1,7 +1,6 @@
 """Build everything that a run needs, writing nothing: whatever is wrong shows up here."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import os
@@ -12,12 +11,15 @@ from absl import logging
 
 from trainer.algorithms.base import Algorithm, Clock, Setup
 from trainer.algorithms.state import AlgorithmState
+from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import VecEnv
 from trainer.loop import environments, generators, hardware
 from trainer.loop.callbacks import EarlyStopping, check_metric, make_callbacks
 from trainer.loop.collection import Collector
+from trainer.loop.data import Data, learns_offline
 from trainer.loop.evaluation import Camera, Evaluator
 from trainer.loop.normalization import Normalization
+from trainer.loop.recording import Recording
 from trainer.loop.settings import DEFAULT_TOTAL_STEPS, Settings
 from trainer.run.errors import ConfigError
 from trainer.run.folder import new_folder_name
@@ -34,17 +36,24 @@ def algorithm_class(s: Settings) -> type:
     return found
 
 
+def subject_of(s: Settings) -> str:
+    """The name of the environment, or else of the dataset."""
+    return Path(s.dataset or "").name if s.has_only_data else environments.training_factory(s).name
+
+
 def choose_folder(s: Settings) -> Path:
     if s.output_dir is None:
-        name = f"{algorithm_class(s).__name__}_{environments.training_factory(s).name}"
-        return new_folder_name(name.lower())
+        return new_folder_name(f"{algorithm_class(s).__name__}_{subject_of(s)}".lower())
     if not os.fspath(s.output_dir):
         raise ConfigError("--output_dir is empty. Leave it out to get a new folder under runs/.")
     return Path(s.output_dir).expanduser()
 
 
 class Parts:
-    """`cleanup` closes the environments, also when building fails half way."""
+    """`cleanup` closes the environments, also when building fails half way.
+
+    An offline run has no training `envs` and no `collector`.
+    """
 
     def __init__(self, s: Settings, folder: Path, cleanup: contextlib.ExitStack) -> None:
         self.settings, self.folder, self.clock = s, folder, Clock()
@@ -53,32 +62,48 @@ class Parts:
         cleanup.enter_context(generators.seeded(derive_seed(s.seed)))
 
         self.factory = environments.training_factory(s)
-        self.envs = cleanup.enter_context(environments.start(s, self.factory, s.n_envs))
-        eval_envs = self._start_evaluation(cleanup) if s.eval_every else None
-        obs = self.envs.reset(derive_seed(s.seed, TRAINING_ENVS))
-        spec = self.envs.spec
+        self.data = None if s.dataset is None else cleanup.enter_context(Data(s))
+        self.envs: VecEnv | None = None
+        if not self.clock.offline:
+            self.envs = cleanup.enter_context(environments.start(s, self.factory, s.n_envs))
+        eval_envs = self._start_evaluation(cleanup) if self._evaluates else None
+        obs = self.envs.reset(derive_seed(s.seed, TRAINING_ENVS)) if self.envs else {}
+        self.eval_seed = derive_seed(s.seed, EVALUATION_ENVS)
+        self.spec = spec = self.envs.spec if self.envs else self._offline_spec(eval_envs)
         if spec.ignored:
             logging.warning("Text is left out of the observation: %s.", ", ".join(spec.ignored))
 
         self.accelerator = hardware.choose_accelerator(s, spec)
-        self.eval_seed = derive_seed(s.seed, EVALUATION_ENVS)
         generators.seed(derive_seed(s.seed, NETWORKS))
-        setup = Setup(
-            spec, self.envs.n_envs, s.normalize_observations, s.seed, self.accelerator, folder
-        )
-        setup = dataclasses.replace(setup, with_env=self.envs.with_first, clock=self.clock)
+        n_envs, any_envs = self.envs.n_envs if self.envs else 1, self.envs or eval_envs
+        setup = Setup(spec, n_envs, s.normalize_observations, s.seed, self.accelerator, folder)
+        setup.with_env, setup.clock = any_envs.with_first if any_envs else None, self.clock
         self.algorithm: Algorithm = s.algorithm(setup)
-        self.experience = self.algorithm.make_experience()
+        self.recording = self._make_recording(cleanup)
+        self.experience = (
+            self.data.load(self.algorithm) if self.data else self.algorithm.make_experience()
+        )
         self.algorithm_state = AlgorithmState(self.algorithm)
         hardware.set_eager_threads(s, self.accelerator, self.algorithm.policy)
-        self.collector = Collector(self.algorithm, self.envs, self.experience, obs)
+        self.collector: Collector | None = None
+        if envs := self.envs:
+            self.collector = Collector(self.algorithm, envs, self.experience, obs, self.recording)
         self.normalization = Normalization(self.algorithm, self.experience, s.normalize_rewards)
-        self.evaluator = eval_envs and self._make_evaluator(eval_envs)
-        self.camera = self._make_camera(cleanup) if s.eval_every and s.eval_video else None
+        self.evaluator = self._make_evaluator(eval_envs) if eval_envs else None
+        self.camera = self._make_camera(cleanup) if eval_envs and s.eval_video else None
 
-        self.cycle_size = self.algorithm.cycle_steps * self.envs.n_envs
+        self.cycle_size = self.algorithm.cycle_steps * n_envs if self.envs else 1
         self.epoch_size = -(-s.steps_per_epoch // self.cycle_size) * self.cycle_size
         self.set_length(0)
+
+    @property
+    def steps_taken(self) -> int:
+        """Unlike the clock's, with those of a cycle that is under way."""
+        return self.experience.collected if self.collector else self.clock.steps
+
+    @property
+    def cycle_position(self) -> int:
+        return self.collector.position if self.collector else 0
 
     def set_length(self, epoch_start: int) -> None:
         """`epoch_start` is the step at which the current epoch began."""
@@ -90,13 +115,14 @@ class Parts:
     def _check_settings(self) -> None:
         s = self.settings
         extend_import_path(s.import_paths)
-        algorithm_class(s)
+        self.clock.offline = learns_offline(s, algorithm_class(s))
+        self._evaluates = bool(s.eval_every) and not s.has_only_data
         hardware.check_device(s.device)
-        check_metric(s.best_metric, True, "train_rl.best_metric")
+        check_metric(s.best_metric, not s.has_only_data, "train_rl.best_metric")
         self.callbacks: list[Any] = make_callbacks(s.callbacks)
         for callback in self.callbacks:
             if isinstance(callback, EarlyStopping):
-                check_metric(callback.metric, bool(s.eval_every), "EarlyStopping.metric")
+                check_metric(callback.metric, self._evaluates, "EarlyStopping.metric")
 
     def _start_evaluation(self, cleanup: contextlib.ExitStack) -> VecEnv:
         s = self.settings
@@ -107,11 +133,27 @@ class Parts:
         with generators.seeded(derive_seed(s.seed, EVALUATION_ENVS)):
             return cleanup.enter_context(environments.start(s, factory, count, for_evaluation=True))
 
-    def _make_evaluator(self, envs: VecEnv) -> Evaluator:
-        s = self.settings
+    def _spec_of(self, eval_envs: VecEnv) -> EnvSpec:
         with generators.seeded(self.eval_seed):
-            envs.reset(self.eval_seed)
-        if differences := environments.spec_differences(envs.spec, self.envs.spec):
+            eval_envs.reset(self.eval_seed)
+        return eval_envs.spec
+
+    def _offline_spec(self, eval_envs: VecEnv | None) -> EnvSpec:
+        if self.data and self.settings.has_only_data:
+            return self.data.spec()
+        with contextlib.ExitStack() as briefly:  # if nothing is evaluated
+            return self._spec_of(eval_envs or self._start_evaluation(briefly))
+
+    def _make_recording(self, cleanup: contextlib.ExitStack) -> Recording | None:
+        if self.settings.trajectory_dump_dir is None:
+            return None
+        name = type(self.algorithm).__name__
+        recording = Recording(self.settings, self.spec, self.factory, name, self.folder)
+        return cleanup.enter_context(contextlib.closing(recording))
+
+    def _make_evaluator(self, envs: VecEnv) -> Evaluator:
+        s, spec = self.settings, self._spec_of(envs) if self.envs else envs.spec
+        if differences := environments.spec_differences(spec, self.spec):
             raise ConfigError(f"In the evaluation environment, {' and '.join(differences)}.")
         return Evaluator(
             self.algorithm.policy, envs, self.accelerator, s.eval_deterministic, s.eval_max_steps

@@ -31,20 +31,23 @@ class Standing:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of the last epoch
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     settings: dict[str, str] = dataclasses.field(default_factory=dict)
+    dataset: str | None = None  # its checksum
 
 
 class Persistence:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._checkpoints = parts, Checkpoints(parts.folder)
-        self.standing, self.was_stretched = Standing(), False
+        self.standing = Standing(dataset=parts.data.checksum if parts.data else None)
+        self.was_stretched = False
         self._best_metric = WantedMetric(parts.settings.best_metric, "train_rl.best_metric")
         self._segments: dict[str, str] = {}
-        self._saved_name, self._saved_time, self._saved_at = "", 0, time.monotonic()
+        self._saved_name, self._saved_at = "", time.monotonic()
+        self._saved_time = parts.experience.given  # a dataset's rows are read again, not saved
 
     @property
     def name(self) -> str:
         """Of a checkpoint saved now."""
-        beyond = self._parts.experience.end - self.standing.epoch_start
+        beyond = self._parts.steps_taken - self.standing.epoch_start
         return checkpoint_name(self._parts.clock.epoch, beyond)
 
     def is_due(self) -> bool:
@@ -76,13 +79,13 @@ class Persistence:
         for name, tensor in algorithm["modules"].items():
             if not torch.isfinite(tensor).all():
                 raise RunError(
-                    f"{name} holds NaN or an infinity at environment step {experience.end:,}, so "
+                    f"{name} holds NaN or an infinity at step {parts.steps_taken:,}, so "
                     "no checkpoint is written. Try a lower learning_rate, or normalisation."
                 )
         segments = {
             k: v for k, v in self._segments.items() if _last_row(k) >= experience.oldest_needed
         }
-        for segment in experience.segments(since=self._saved_time):
+        for segment in experience.segments(since=self._saved_time) if parts.collector else ():
             segments |= self._checkpoints.add_segment(
                 f"{self.name}-rows-{segment['last']}".replace("+", "_"), segment
             )
@@ -92,18 +95,22 @@ class Persistence:
             "training": {
                 "algorithm": algorithm,
                 "normalization": parts.normalization.state_dict(),
-                "collector": parts.collector.state_dict(),
+                "collector": parts.collector and parts.collector.state_dict(),
                 "eval_envs": parts.evaluator.envs.own_states() if parts.evaluator else [],
                 "means": parts.algorithm.setup.means.state_dict(),
                 "callbacks": callback_states(parts),
                 "generators": generators.state_dict(),
             },
         }
+        if parts.recording:
+            archives["recording"] = parts.recording.seal()
         facts = dataclasses.asdict(self.standing) | {"clock": dataclasses.asdict(self._parts.clock)}
         try:
             self._checkpoints.save(self.name, facts, archives, self._segments)
         except TypeError as error:
             raise RunError(f"Cannot write a checkpoint: {error}") from None
+        if parts.recording:  # Readers see only episodes that a resumed run will not play again.
+            parts.recording.publish()
         self._checkpoints.prune(self._parts.settings.keep_checkpoints, self.standing.best)
         self._mark_saved()
 
@@ -111,14 +118,22 @@ class Persistence:
         return bool(self._checkpoints.names())
 
     def find(self) -> Checkpoint | None:
-        return self._checkpoints.newest_whole(("policy", "training"), segments=True)
+        archives = ("policy", "training", "recording")
+        return self._checkpoints.newest_whole(archives, segments=True)
 
     def read_standing(self, checkpoint: Checkpoint) -> None:
         facts, clock = dict(checkpoint.facts), self._parts.clock
         vars(clock).update(facts.pop("clock"))
         self.standing, planned = Standing(**facts), clock.total_steps
+        _require_same_dataset(self._parts, self.standing.dataset)
         self._parts.set_length(self.standing.epoch_start)
         self.was_stretched = clock.total_steps != planned
+
+    def open_recording(self, checkpoint: Checkpoint | None) -> None:
+        if self._parts.recording:
+            self._parts.recording.open(_recording_state(checkpoint))
+        elif checkpoint and checkpoint.has("recording"):
+            logging.warning("This run was recording. Without --trajectory_dump_dir, it stops.")
 
     def restore(self, checkpoint: Checkpoint) -> None:
         parts, state = self._parts, checkpoint.read("training")
@@ -136,7 +151,8 @@ class Persistence:
         for key, callback in _stateful(parts.callbacks).items():
             if key in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][key])
-        parts.collector.load_state_dict(state["collector"], parts.settings.restore_envs)
+        if parts.collector:
+            parts.collector.load_state_dict(state["collector"], parts.settings.restore_envs)
         if parts.evaluator:
             parts.evaluator.envs.load_own_states(state["eval_envs"])
         generators.load_state_dict(state["generators"])
@@ -147,7 +163,33 @@ class Persistence:
     def _mark_saved(self) -> None:
         self._saved_name, self._saved_at = self.name, time.monotonic()
         # The rows of an unfinished cycle are saved again, because a bonus may yet change them.
-        self._saved_time = self._parts.experience.time - self._parts.collector.position
+        self._saved_time = self._parts.experience.time - self._parts.cycle_position
+
+
+def check_resumable(parts: Parts) -> None:
+    """Refuse another dataset, or a folder that is not this run's recording. Writes nothing."""
+    checkpoint = Checkpoints(parts.folder).newest_whole(("recording",))
+    if checkpoint:
+        _require_same_dataset(parts, checkpoint.facts.get("dataset"))
+    if parts.recording:
+        parts.recording.check(_recording_state(checkpoint))
+
+
+def _recording_state(checkpoint: Checkpoint | None) -> Any:
+    return checkpoint.read("recording") if checkpoint and checkpoint.has("recording") else None
+
+
+def _require_same_dataset(parts: Parts, saved: str | None) -> None:
+    if (checksum := parts.data and parts.data.checksum) == saved:
+        return
+    began = "on a dataset" if saved else "without a dataset"
+    found = f"{parts.settings.dataset} holds other data" if saved else "this config has one"
+    found = found if checksum else "this config has none"
+    raise ConfigError(
+        f"The run in {parts.folder} began {began}, and {found}. Nothing was changed. Choose "
+        f"another --output_dir; add --init_from={parts.folder} to start from its weights.",
+        "train_rl.dataset",
+    )
 
 
 def start_from(parts: Parts, other_run: Any) -> None:
@@ -162,7 +204,7 @@ def start_from(parts: Parts, other_run: Any) -> None:
 
 def _require_fit(parts: Parts, checkpoint: Checkpoint, heading: str) -> None:
     saved, own = checkpoint.read("policy"), parts.algorithm.policy
-    differences = spec_differences(parts.envs.spec, EnvSpec(saved["description"]["spec"]))
+    differences = spec_differences(parts.spec, EnvSpec(saved["description"]["spec"]))
     theirs, ours = saved["description"]["arguments"], own.describe()["arguments"]
     for name in ("head", "hidden_sizes", "activation", "normalize", "keys", "memory"):
         if theirs[name] != ours[name]:

@@ -10,6 +10,7 @@ from trainer.envs.vector.subproc import SubprocVecEnv
 from trainer.run.settings import FIXED, Count, CountOrZero, Range, Reference
 
 DEFAULT_TOTAL_STEPS = 500_000
+HELD_OUT_LOSS = "loss/held_out"
 EnvCount = Annotated[int, Range(1, 65_536)]
 
 
@@ -26,6 +27,10 @@ class Settings:
     algorithm: Reference = PPO
     n_envs: Annotated[EnvCount, FIXED] = 8
     seed: Annotated[CountOrZero, FIXED] = 0
+
+    dataset: str | os.PathLike | None = None  # it may move; a checksum holds its content fixed
+    held_out: Annotated[Annotated[float, Range(0, 0.5)] | None, FIXED] = None
+    trajectory_dump_dir: str | os.PathLike | None = None
 
     steps_per_epoch: Count = 16_000
     total_steps: Count | None = None
@@ -54,3 +59,12 @@ class Settings:
     device: str = "auto"
     num_threads: Count | None = None
     import_paths: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.has_only_data and self.best_metric == Settings.best_metric:
+            self.best_metric, self.best_mode = HELD_OUT_LOSS, "min"
+
+    @property
+    def has_only_data(self) -> bool:
+        """Whether there is a dataset and no environment."""
+        return self.dataset is not None and not self.env_name and self.env_class is None

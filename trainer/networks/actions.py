@@ -1,4 +1,4 @@
-"""The three forms that a network's action takes, and their way to the packed one."""
+"""The three forms that a network's action takes, their way to the packed one, and back."""
 
 import itertools
 import math
@@ -41,6 +41,9 @@ class Clipped(nn.Module):
     def forward(self, action: Tensor) -> Tensor:
         return action.clamp(self.low, self.high) if self._has_box else action
 
+    def inverse(self, packed: np.ndarray) -> np.ndarray:
+        return packed
+
 
 class Scaled(Clipped):
     """Box actions in [−1, 1]. A side with no limit is stretched by a logarithm."""
@@ -73,6 +76,18 @@ class Scaled(Clipped):
             )
         return super().forward(packed)
 
+    def inverse(self, packed: np.ndarray) -> np.ndarray:
+        centre, reach = (x.cpu().numpy().astype(np.float64) for x in (self.centre, self.reach))
+        below, above = (x.cpu().numpy() > 0 for x in (self.open_below, self.open_above))
+        x = packed - centre
+        action = x / np.where(reach > 0, reach, np.inf)
+        if self._is_open:
+            half_open = 2 * np.exp(-np.abs(x)) - 1
+            action = np.select(
+                [below & above, below, above], [np.tanh(x / 2), half_open, -half_open], action
+            )
+        return action.clip(-1, 1).astype(np.float32)
+
     def random(self, n: int, mask: Tensor | None) -> Tensor:
         return 2 * torch.rand(n, len(self.low), device=self.low.device) - 1
 
@@ -87,6 +102,7 @@ class Enumerated(nn.Module):
         super().__init__()
         self.layout: tuple[tuple[int, ...], np.dtype] = (), np.dtype(np.int64)
         self.count, self._is_index = math.prod(spec.choices), spec.is_discrete
+        self._choices = spec.choices
         table = torch.tensor(list(itertools.product(*map(range, spec.choices))))
         offsets = torch.tensor(np.cumsum([0, *spec.choices[:-1]]))
         self.register_buffer("table", table.float(), persistent=False)
@@ -94,6 +110,11 @@ class Enumerated(nn.Module):
 
     def forward(self, action: Tensor) -> Tensor:
         return action if self._is_index else self.table.index_select(0, action)
+
+    def inverse(self, packed: np.ndarray) -> np.ndarray:
+        if self._is_index:
+            return packed
+        return np.ravel_multi_index(tuple(packed.astype(np.int64).T), self._choices)
 
     def legal(self, mask: Tensor | None) -> Tensor | None:
         if mask is None or self._is_index:

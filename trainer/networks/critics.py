@@ -98,3 +98,9 @@ class QFunctions(nn.Module):
         if self._choices:
             return (self.ensemble(x, members) * one_hot(action, self._choices)).sum(2, keepdim=True)
         return self.ensemble(torch.cat([x, action], 1), members)
+
+    def of_several(self, obs: Obs, actions: Tensor) -> Tensor:
+        """[critic, n, batch] for [n, batch, entry] Box actions. The encoder runs once."""
+        x = self.features(obs)
+        rows = torch.cat([x.expand(len(actions), *x.shape), actions], 2).flatten(0, 1)
+        return self.ensemble(rows).reshape(-1, *actions.shape[:2])

@@ -125,6 +125,22 @@ class SoftHead(Head):
         return SquashedGaussian(self.output(latent), self.log_std(latent).clamp(-20, 2))
 
 
+class BoundedHead(Head):
+    """A Gaussian around a mean in [−1, 1], with one deviation for all states.
+
+    Unlike a squashed Gaussian, it gives recorded actions at the limits an ordinary likelihood.
+    """
+
+    def __init__(self, spec: EnvSpec, inputs: int) -> None:
+        super().__init__()
+        self.packed = Scaled(spec)
+        self.output = nn.Linear(inputs, spec.action_size)
+        self.log_std = nn.Parameter(torch.zeros(spec.action_size))
+
+    def forward(self, latent: Tensor, mask: Tensor | None) -> Gaussian:
+        return Gaussian(self.output(latent).tanh(), self.log_std.clamp(-5, 2))
+
+
 class DeterministicHead(Head):
     """An action in [−1, 1], explored by Ornstein-Uhlenbeck noise: Gaussian, when `theta` is 1."""
 
@@ -215,6 +231,7 @@ HEADS: dict[str, Any] = {
     "stochastic": StochasticHead,
     "state_dependent": StateDependentHead,
     "soft": SoftHead,
+    "bounded": BoundedHead,
     "deterministic": DeterministicHead,
     "q": QHead,
 }

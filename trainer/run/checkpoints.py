@@ -55,6 +55,9 @@ class Checkpoint:
         self.segments: dict[str, str] = content["segments"]  # checksums by name, oldest first
         self._archives: dict[str, str] = content["archives"]
 
+    def has(self, archive: str) -> bool:
+        return archive in self._archives
+
     def read(self, archive: str) -> Any:
         return read_archive(self.path / f"{archive}.safetensors", self._archives[archive])
 
@@ -80,7 +83,7 @@ class Checkpoints:
         for name in self.names():
             try:
                 checkpoint = Checkpoint(self.path / name)
-                for archive in archives:
+                for archive in filter(checkpoint.has, archives):
                     checkpoint.read(archive)
                 for _ in checkpoint.read_segments() if segments else ():
                     pass

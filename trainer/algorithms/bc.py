@@ -1,0 +1,34 @@
+"""Behaviour cloning (Pomerleau, 1988): the policy under which the data's actions are likeliest."""
+
+from typing import ClassVar
+
+import gin
+from torch import Tensor
+
+from trainer.algorithms.base import Metrics
+from trainer.algorithms.off_policy import NOT_OFFLINE, OffPolicy
+from trainer.experience.ring import Batch
+from trainer.networks.optimizer import Optimizer
+
+_FOR_CRITICS = ["gamma", "tau", "return_steps", "critic_hidden_sizes", "critic_keys"]
+
+
+@gin.configurable(module="trainer", denylist=[*NOT_OFFLINE, *_FOR_CRITICS, "share_encoder"])
+class BC(OffPolicy):
+    offline: ClassVar[bool] = True
+
+    def build(self) -> None:
+        self.policy = self.make_policy("stochastic")  # PPO's, which can so start from it
+        self.optimizer = Optimizer(self.policy.parameters(), self.learning_rate)
+
+    def update(self, batch: Batch) -> Metrics:
+        loss = self.loss(batch)
+        self.optimizer.step(loss)
+        return {"loss/policy": loss}
+
+    def loss(self, batch: Batch) -> Tensor:
+        """−E[log π(a | s)]."""
+        return -(batch.weight * self.policy(batch.obs).log_prob(batch.action)).mean()
+
+    def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss/held_out": -self.policy(batch.obs).log_prob(batch.action)}

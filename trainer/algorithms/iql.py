@@ -1,0 +1,74 @@
+"""Implicit Q-learning (Kostrikov et al., 2022), which never asks Q about an action of its own."""
+
+import math
+from typing import Annotated, ClassVar
+
+import gin
+import torch
+from torch import Tensor
+
+from trainer.algorithms.base import Metrics
+from trainer.algorithms.off_policy import NOT_OFFLINE, OffPolicy
+from trainer.experience.ring import Batch
+from trainer.networks.critics import QFunctions, ValueFunction
+from trainer.networks.optimizer import Optimizer
+from trainer.networks.target import Target
+from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
+
+
+@gin.configurable(module="trainer", denylist=NOT_OFFLINE)
+class IQL(OffPolicy):
+    expectile: Fraction = 0.7
+    beta: Scheduled = 3.0  # the inverse temperature; 0 is behaviour cloning
+    max_weight: Positive = 100.0
+    n_critics: Annotated[Count, FIXED] = 2
+
+    offline: ClassVar[bool] = True
+
+    def build(self) -> None:
+        self.require_actions(continuous=True, discrete=True)
+        self.policy = self.make_policy("soft" if self.spec.choices else "bounded")
+        shape, actions = (self.critic_sizes, self.activation), self.policy.head.packed
+        self.critic = QFunctions(self.critic_features(), actions, self.n_critics, *shape)
+        self.value = ValueFunction(self.critic_features(), *shape)
+        both = dict.fromkeys([*self.critic.parameters(), *self.value.parameters()])
+        self.critic_optimizer = Optimizer(both, self.learning_rate)  # they may share an encoder
+        self.actor_optimizer = Optimizer(self.policy.own_parameters(), self.learning_rate)
+        self.critic_target = Target(self.critic)
+
+    def update(self, batch: Batch) -> Metrics:
+        value_loss, advantage = self.value_loss(batch)
+        critic_loss, metrics = self.critic_loss(batch)
+        self.critic_optimizer.step(value_loss + critic_loss)
+        self.critic_target.follow(self.tau)
+        actor_loss = self.actor_loss(batch, advantage)
+        self.actor_optimizer.step(actor_loss)
+        return metrics | {"loss/value": value_loss, "loss/actor": actor_loss}
+
+    def value_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Equation 5: E[|τ − 1(A < 0)| A²], and A = minᵢ Q′ᵢ(s, a) − V(s)."""
+        with torch.no_grad():
+            q = self.critic_target(batch.obs, batch.action).squeeze(2).amin(0)
+        advantage = q - self.value(batch.obs)
+        side = (self.expectile - (advantage < 0).float()).abs()
+        return (batch.weight * side * advantage.square()).mean(), advantage.detach()
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Equation 6: Σᵢ E[(r + γ V(s′) − Qᵢ(s, a))²]."""
+        with torch.no_grad():
+            y = batch.reward + batch.discount * self.value(batch.next_obs)
+        q = self.critic(batch.obs, batch.action).squeeze(2)
+        loss = (batch.weight * (q - y).square()).mean() * self.n_critics
+        td_error = (q - y).abs().mean(0)
+        return loss, {"loss/critic": loss, "diagnostics/q": q.mean(), "td_error": td_error}
+
+    def actor_loss(self, batch: Batch, advantage: Tensor) -> Tensor:
+        """Equation 7: −E[min(exp(β A), max_weight) log π(a | s)]."""
+        weight = (self.beta * advantage).clamp(max=math.log(self.max_weight)).exp()
+        return -(batch.weight * weight * self.policy(batch.obs).log_prob(batch.action)).mean()
+
+    def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
+        return {
+            "loss/held_out": -self.policy(batch.obs).log_prob(batch.action),
+            "loss/held_out_td": self.critic_loss(batch)[1]["td_error"],
+        }

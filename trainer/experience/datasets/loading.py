@@ -1,0 +1,71 @@
+"""Fill the ring from a dataset, and set a part of it aside."""
+
+import collections
+import hashlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from trainer.envs.spec import EnvSpec
+from trainer.experience.datasets.base import BadDataError, Dataset
+from trainer.experience.ring import Experience, Transitions
+
+_LOG_SECONDS = 30  # between lines of progress, where there is no terminal
+
+
+def load(
+    dataset: Dataset,
+    spec: EnvSpec,
+    experience: Experience,
+    own_form: Callable[[np.ndarray], np.ndarray],
+) -> str:
+    """Returns a checksum of the transitions. `own_form` turns packed actions into the head's."""
+    digests: dict[str, Any] = collections.defaultdict(hashlib.sha256)
+
+    def pieces(bar: tqdm) -> Iterator[Transitions]:
+        for piece in dataset.transitions(spec):
+            # One digest for each column, so that the sizes of the pieces do not matter.
+            ends = (piece.terminated | piece.truncated) & ~piece.skipped
+            columns = {k: x for k, x in piece._asdict().items() if not isinstance(x, dict)}
+            columns |= piece.obs | {f"final {k}": x[ends] for k, x in piece.next_obs.items()}
+            for name, column in columns.items():
+                digests[name].update(np.ascontiguousarray(column))
+            yield piece._replace(action=own_form(piece.action))
+            bar.update(len(piece.reward))
+
+    seconds = 0.1 if sys.stderr.isatty() else _LOG_SECONDS
+    options: Any = {"unit": " rows", "unit_scale": True, "delay": seconds, "mininterval": seconds}
+    with tqdm(desc="Loading the dataset", total=dataset.rows, leave=False, **options) as bar:
+        experience.fill(pieces(bar), dataset.rows)
+    if experience.flags("skipped").all():
+        raise BadDataError(
+            "no row has a successor, because every episode times out in its first row. Add "
+            "'next_observations'"
+        )
+    return hashlib.sha256(b"".join(digests[name].digest() for name in sorted(digests))).hexdigest()
+
+
+def hold_out(experience: Experience, share: float) -> np.ndarray:
+    """Keep about `share` of a one-environment ring from every sampler, and return its indices.
+
+    They are whole episodes, unless those would be most of the data, and then the last rows. The
+    choice depends on the data alone, so that losses compare across seeds.
+    """
+    usable = (~experience.flags("skipped")).nonzero()[0]
+    if len(usable) < 2:
+        raise BadDataError("one transition is too few to hold any out. Set train_rl.held_out = 0")
+    ends = experience.flags("terminated") | experience.flags("truncated")
+    episode = (np.cumsum(ends) - ends)[usable]
+    sizes = np.bincount(episode)
+    order = np.random.default_rng(0).permutation(sizes.nonzero()[0])
+    shares = np.cumsum(sizes[order]) / len(usable)
+    last = int(np.abs(shares - share).argmin())
+    if shares[last] <= 0.5:
+        held = usable[np.isin(episode, order[: last + 1], kind="table")]
+    else:
+        held = usable[-max(int(share * len(usable)), 1) :]
+    experience.set_aside(held)
+    return held

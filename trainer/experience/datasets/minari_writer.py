@@ -1,0 +1,252 @@
+"""Write a Minari dataset that a kill at any moment leaves whole.
+
+An HDF5 file that is being changed can be lost entirely, so none that a reader can see ever is.
+Episodes go into parts, each written once. Minari's main_data.hdf5 holds only links into them, and
+it and metadata.json are replaced by renaming.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from gymnasium import spaces
+
+from trainer.envs.spaces import Leaf
+from trainer.envs.spec import MASK, EnvSpec
+from trainer.envs.suites import explaining_missing_extras
+from trainer.experience.datasets.episodes import RecordedEpisode
+from trainer.run.archives import write_atomically
+from trainer.run.errors import ConfigError, RunError
+
+FORMAT_VERSION = 1
+METADATA, _INDEX, _NOTES = "metadata.json", "main_data.hdf5", "rl_trainer"
+_MINARI_VERSION = "0.5.4"  # whose layout this is, whichever is installed
+
+
+def minari_root() -> Path:
+    """Where Minari looks up ids. Its own function for this creates the folder."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+
+
+def our_notes(metadata: Any, folder: Path) -> dict[str, Any]:
+    """What we add to the metadata. Empty for a dataset that something else wrote."""
+    notes = metadata.get(_NOTES, {}) if isinstance(metadata, dict) else {}
+    if notes.get("format_version", 0) > FORMAT_VERSION:
+        raise ConfigError(f"{folder} was recorded by a later release. Upgrade rl-trainer.")
+    return notes
+
+
+class MinariWriter:
+    """`add` episodes, `seal` them on the disk, then `publish` them to readers.
+
+    Nothing is written before `open`. `facts` go into the metadata.
+    """
+
+    def __init__(self, folder: str | os.PathLike, spec: EnvSpec, facts: dict[str, Any]) -> None:
+        with explaining_missing_extras():
+            import h5py
+            from minari.serialization import serialize_space
+
+        if not os.fspath(folder):
+            raise _refusal("it is empty. Give a folder")
+        self.folder = Path(folder).expanduser()
+        self._data, self._spec, self._h5py = self.folder / "data", spec, h5py
+        self._metadata = facts | {
+            "dataset_id": _dataset_id(self.folder),
+            "minari_version": _MINARI_VERSION,
+            "data_format": "hdf5",
+            "jpeg_encoding": False,
+            "observation_space": serialize_space(_storable(spec.observation_space)),
+            "action_space": serialize_space(_storable(spec.action_space)),
+        }
+        self._observations = [_place("observations", leaf) for leaf in spec.observations]
+        self._actions = [_place("actions", leaf) for leaf in spec.actions]
+        self._lock = filelock.FileLock(self._data / ".lock", timeout=0)
+        self._id, self.episodes, self.steps = uuid.uuid4().hex, 0, 0
+        self._edges = [0]  # part i holds the episodes from edge i up to edge i + 1
+        self._linked = 0  # parts
+        self._part: Any = None
+
+    def continues(self, state: dict[str, Any] | None, run: Path | None = None) -> bool:
+        """Whether the folder holds the recording that `state` is of. Any other data is refused."""
+        try:
+            existing = next(p for p in (self._data, *self._data.absolute().parents) if p.exists())
+            if not existing.is_dir():
+                raise _refusal(f"{existing} is a file, not a folder")
+            metadata = _read_json(self._data / METADATA)
+            notes = our_notes(metadata, self.folder)
+            if state and notes.get("id") == state["id"]:
+                return True
+            found = [*self._data.glob("[!.]*")]
+            if not (run and run.resolve().is_relative_to(self.folder.resolve())):
+                found += (path for path in self.folder.glob("[!.]*") if path != self._data)
+        except OSError as error:
+            raise _refusal(f"cannot use {self.folder} ({error.strerror})") from None
+        if found and not (notes and metadata["total_episodes"] == 0):
+            what = "a dataset" if metadata else f"'{found[0].name}'"
+            raise _refusal(
+                f"{self.folder} holds {what} that is not this recording's. Nothing was changed. "
+                "Choose a new or empty folder"
+            )
+        return False
+
+    def open(self, state: dict[str, Any] | None = None, run: Path | None = None) -> bool:
+        """Start a recording, or return to where one stood at `state`. Returns True for that."""
+        self.continues(state, run)
+        try:
+            self._data.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise _refusal(f"another process is recording into {self.folder}") from None
+        except OSError as error:
+            raise _refusal(f"cannot write in {self.folder} ({error.strerror})") from None
+        if resumed := self.continues(state, run):  # again, now that nobody else can change it
+            assert state
+            self._id, self._edges, self.steps = state["id"], list(state["edges"]), state["steps"]
+            self.episodes = self._edges[-1]
+        parts = {self._data / _part_name(first) for first in self._edges[:-1]}
+        if missing := sorted(path for path in parts if not path.is_file()):
+            raise _refusal(f"{missing[0]} is missing. Put it back, or choose a new folder")
+        with self._writing():
+            # The metadata may never count an episode that the index lacks.
+            if _read_json(self._data / METADATA).get("total_episodes", 0) >= self.episodes:
+                self._write_metadata()
+            self._write_index()
+            self._write_metadata()
+            for path in set(self._data.glob("episodes-*.hdf5")) - parts:
+                path.unlink()
+        return resumed
+
+    def add(self, episode: RecordedEpisode) -> None:
+        count, spec = len(episode.reward), self._spec
+        is_last = np.arange(count) == count - 1
+        leaves = [episode.obs[leaf.name] for leaf in spec.observations]
+        arrays = {
+            **dict(zip(self._observations, leaves, strict=True)),
+            **dict(zip(self._actions, spec.unpack_leaves(episode.action), strict=True)),
+            **({f"infos/{MASK}": episode.obs[MASK]} if spec.masked else {}),
+            "rewards": episode.reward,
+            "terminations": is_last & episode.terminated,
+            "truncations": is_last & (not episode.terminated),
+        }
+        with self._writing():
+            if self._part is None:
+                self._part = self._h5py.File(self._data / ".part.partial", "w")
+            group = self._part.create_group(f"episode_{self.episodes}")
+            group.attrs.update(id=self.episodes, total_steps=count)
+            for name, array in arrays.items():
+                is_image = array.dtype == np.uint8 and array.ndim > 2
+                group.create_dataset(name, data=array, compression=1 if is_image else None)  # gzip
+        self.episodes, self.steps = self.episodes + 1, self.steps + count
+
+    def seal(self) -> dict[str, Any]:
+        """Returns the state, to which `open` can return."""
+        if self._part is not None:
+            with self._writing():
+                self._part.close()
+                self._part = None
+                _put_in_place(self._data / ".part.partial", _part_name(self._edges[-1]))
+            self._edges.append(self.episodes)
+        return {"id": self._id, "edges": list(self._edges), "steps": self.steps}
+
+    def publish(self) -> None:
+        """Straight after `seal`."""
+        if self._linked < len(self._edges) - 1:
+            with self._writing():
+                self._write_index()
+                self._write_metadata()
+
+    def close(self) -> None:
+        """Drops the episodes that are not sealed."""
+        if self._part is not None:
+            with contextlib.suppress(OSError, RuntimeError):
+                self._part.close()
+            (self._data / ".part.partial").unlink(missing_ok=True)
+            self._part = None
+        self._lock.release()
+
+    def _write_index(self) -> None:
+        partial = self._data / ".index.partial"
+        if self._linked:
+            shutil.copyfile(self._data / _INDEX, partial)
+        with self._h5py.File(partial, "r+" if self._linked else "w") as index:
+            for first, end in itertools.pairwise(self._edges[self._linked :]):
+                for name in (f"episode_{number}" for number in range(first, end)):
+                    index[name] = self._h5py.ExternalLink(_part_name(first), name)
+        _put_in_place(partial, _INDEX)
+        self._linked = len(self._edges) - 1
+
+    def _write_metadata(self) -> None:
+        notes = {"format_version": FORMAT_VERSION, "id": self._id, "spec": self._spec.description}
+        size = sum(path.stat().st_size for path in self._data.glob("*.hdf5"))
+        totals = {"total_episodes": self.episodes, "total_steps": self.steps}
+        metadata = self._metadata | totals | {"dataset_size": round(size / 1e6, 1), _NOTES: notes}
+        write_atomically(self._data / METADATA, json.dumps(metadata).encode())
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            raise RunError(
+                f"Cannot write the dataset in {self.folder}: {error}. Its episodes so far are "
+                "whole; run the same command again to go on."
+            ) from None
+
+
+def _refusal(problem: str) -> ConfigError:
+    return ConfigError(f"--trajectory_dump_dir: {problem}.")
+
+
+def _part_name(first: int) -> str:
+    return f"episodes-{first:09d}.hdf5"
+
+
+def _put_in_place(partial: Path, name: str) -> None:
+    with partial.open("r+b") as file:
+        os.fsync(file.fileno())
+    partial.replace(partial.with_name(name))
+
+
+def _read_json(path: Path) -> Any:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads(path.read_bytes())
+    return {}
+
+
+def _dataset_id(folder: Path) -> str:
+    """Under Minari's root, the id by which Minari finds the folder."""
+    folder, root = folder.resolve(), minari_root().resolve()
+    inside = folder.relative_to(root).as_posix() if folder.is_relative_to(root) else ""
+    if re.fullmatch(r"([\w-][\w/-]*[\w-]/)?[\w-]+-v\d+", inside):
+        return inside
+    name = re.sub(r"[^\w-]+", "_", folder.name) or "recording"
+    return name if re.search(r".-v\d+$", name) else f"{name}-v0"
+
+
+def _storable(space: Any) -> Any:
+    """Without the text, which the trainer never sees."""
+    if isinstance(space, spaces.Dict):
+        if odd := [k for k in space if not isinstance(k, str) or "/" in k or k in ("", ".")]:
+            raise _refusal(f"Minari cannot store the key {odd[0]!r}. Rename it with a wrapper")
+        parts = [(k, _storable(x)) for k, x in space.items() if not isinstance(x, spaces.Text)]
+        return spaces.Dict([(key, part) for key, part in parts if part != spaces.Dict()])
+    if isinstance(space, spaces.Tuple):
+        if any(isinstance(part, spaces.Text) for part in space):
+            raise _refusal("text inside a Tuple cannot be recorded. Remove it with a wrapper")
+        return spaces.Tuple(map(_storable, space))
+    return space
+
+
+def _place(root: str, leaf: Leaf) -> str:
+    """Of a leaf's array in an episode's group. Keys are text, so a number counts in a Tuple."""
+    return "/".join([root, *(k if isinstance(k, str) else f"_index_{k}" for k in leaf.path)])
