@@ -9,6 +9,7 @@ commands:
   export     write a run's policy as an ONNX file
   sweep      train every combination of --seeds and --grid, several at once
   tune       search for hyperparameters, and write best.gin
+  report     compare the runs under some folders: report FOLDER... --to=report.html
 
 example:
   python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.learning_rate = 1e-3'
@@ -36,7 +37,8 @@ flags.DEFINE_string("trajectory_dump_dir", None, "also write the episodes as a M
 flags.DEFINE_string("checkpoint", "last", "evaluate, export: last, best or an epoch")
 flags.DEFINE_integer("episodes", None, "evaluate: number of episodes")
 flags.DEFINE_string("video", None, "evaluate: film one episode into a .gif or .mp4 file")
-flags.DEFINE_string("to", None, "export: the .onnx file to write")
+flags.DEFINE_string("to", None, "export: the .onnx file to write; report: .html, .png or .csv")
+flags.DEFINE_string("metric", None, "report: the tag to compare (default: the runs' best_metric)")
 flags.DEFINE_string("seeds", None, "sweep: seeds such as 0,1,2 or 0-9 (default: the config's)")
 flags.DEFINE_multi_string("grid", [], "sweep: values to try, as 'PPO.gamma=[0.9,0.99]'; repeatable")
 flags.DEFINE_integer("index", None, "sweep: run only this combination, counting from 0")

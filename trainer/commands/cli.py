@@ -25,6 +25,7 @@ _FLAGS_OF = {
     "export": ("output_dir", "checkpoint", "to"),
     "sweep": (*_MANY_RUNS, "seeds", "grid", "index"),
     "tune": (*_MANY_RUNS, "trials"),
+    "report": ("output_dir", "to", "metric"),
 }
 
 
@@ -51,7 +52,7 @@ def _parse(argv: list[str]) -> list[str]:
 
 def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
     command, *stray = words or ["train"]
-    if command not in _FLAGS_OF or stray:
+    if command not in _FLAGS_OF or (stray and command != "report"):
         word = stray[0] if command in _FLAGS_OF else command
         hint = (
             f" Write --config_file={word}" if word.endswith(".gin") else suggestion(word, _FLAGS_OF)
@@ -69,7 +70,7 @@ def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
             from trainer.envs.vector.launching import warm_up
 
             warm_up()
-        importlib.import_module(f"trainer.commands.{command}").main(flags.FLAGS)
+        importlib.import_module(f"trainer.commands.{command}").main(flags.FLAGS, *stray)
     except ConfigError as error:
         _refuse(error.message)
     except RunError as error:

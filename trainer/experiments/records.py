@@ -17,7 +17,14 @@ SEED = "train_rl.seed"
 LENGTH = ("train_rl.total_steps", "train_rl.n_epochs")
 _BACKEND = "train_rl.vec_env_class"
 _EQUAL_BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "RayVecEnv")
-_CIRCUMSTANCES = ("device", "num_threads", "import_paths", "checkpoint_every", "keep_checkpoints")
+_CIRCUMSTANCES = (
+    "trajectory_dump_dir",
+    "device",
+    "num_threads",
+    "import_paths",
+    "checkpoint_every",
+    "keep_checkpoints",
+)
 
 
 def essentials(settings: dict[str, str]) -> dict[str, str]:

@@ -1,0 +1,82 @@
+"""Find the runs under some folders, and read them."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.experiments.jobs import LOG_FILE
+from trainer.experiments.records import LENGTH, Metrics, is_finished, literal, steps_of
+from trainer.run.errors import ConfigError
+from trainer.run.folder import METRICS_FILE, written_settings
+
+_TIMES = ("timing/epoch_time", "timing/eval_time", "timing/checkpoint_time")
+
+
+class Run(NamedTuple):
+    name: str
+    source: str  # the folder on the command line that it is under
+    settings: dict[str, str]
+    metrics: Metrics
+    finished: bool
+
+    def seconds_at(self, steps: np.ndarray) -> np.ndarray:
+        """Wall time spent training, evaluating and saving. Pauses between resumes do not count."""
+        rows = self.metrics.rows
+        spent = np.cumsum([sum(row.get(tag, 0) for tag in _TIMES) for row in rows])
+        return np.interp(steps, [steps_of(row) for row in rows], spent)
+
+
+def find_runs(sources: Sequence[str], notes: list[str]) -> list[Run]:
+    """Whatever cannot be used is told in `notes`."""
+    runs, seen = [], set[str]()
+    for source in sources:
+        if not os.path.isdir(root := os.path.expanduser(source)):
+            raise ConfigError(f"'{source}' is not a folder. `report` takes folders that hold runs.")
+        found_before = len(seen)
+        for folder in (folders := list(_run_folders(root, seen, notes))):
+            try:
+                runs.append(_read(folder, source, notes))
+            except (OSError, _UnusableError) as error:
+                notes.append(f"Left out {folder}: {getattr(error, 'strerror', None) or error}.")
+        if not folders and len(seen) > found_before:
+            notes.append(f"There is no run in {source}.")
+    return runs
+
+
+class _UnusableError(Exception):
+    pass
+
+
+def _run_folders(root: str, seen: set[str], notes: list[str]) -> Iterator[Path]:
+    def tell(error: OSError) -> None:
+        notes.append(f"Left out {error.filename}: {error.strerror}.")
+
+    for folder, children, files in os.walk(root, onerror=tell, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(name for name in children if name[0] != ".")
+        if METRICS_FILE in files or LOG_FILE in files:
+            children[:] = [name for name in children if name != "checkpoints"]
+            yield Path(folder)
+
+
+def _read(folder: Path, source: str, notes: list[str]) -> Run:
+    settings, metrics = written_settings(folder), Metrics(folder).read()
+    if not metrics.rows:
+        raise _UnusableError("it has not logged an epoch")
+    if not settings:
+        raise _UnusableError("it has no settings in a config.gin")
+    if metrics.unreadable:
+        notes.append(f"Left out {metrics.unreadable} unreadable lines of {folder / METRICS_FILE}.")
+    metrics.rows = [row for _, row in sorted({steps_of(r): r for r in metrics.rows}.items())]
+    limits = (literal(settings.get(name)) for name in LENGTH)
+    steps, epochs = (limit if type(limit) in (int, float) else math.inf for limit in limits)
+    # The log alone can say so, because people delete checkpoints to save space.
+    reached = metrics.steps >= steps or metrics.rows[-1].get("epoch", 0) >= epochs
+    return Run(str(folder), source, settings, metrics, reached or is_finished(folder, settings))

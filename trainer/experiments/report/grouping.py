@@ -1,0 +1,72 @@
+"""Put together the runs that differ only in their seed, and find what tells the groups apart."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from trainer.experiments.records import SEED, essentials
+from trainer.experiments.report.finding import Run
+
+FOLDER = "folder"  # stands as a setting, for runs that nothing else tells apart
+
+
+class Seeds(NamedTuple):
+    settings: dict[str, str]
+    runs: list[Run]
+
+
+def split(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    parts = collections.defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return list(parts.values())
+
+
+def group(runs: Sequence[Run], notes: list[str]) -> list[Seeds]:
+    """A backend or a folder divides runs only where a seed would otherwise count twice."""
+    views: list[Callable[[Run], dict[str, str]]] = [
+        lambda run: essentials(run.settings),
+        lambda run: {k: v for k, v in run.settings.items() if k != "train_rl.import_paths"},
+        lambda run: run.settings | {FOLDER: run.source, "train_rl.import_paths": "[]"},
+    ]
+
+    def divide(some: Sequence[Run], depth: int) -> list[Seeds]:
+        def settings(run: Run) -> dict[str, str]:
+            return {name: value for name, value in views[depth](run).items() if name != SEED}
+
+        found = []
+        for part in split(some, lambda run: frozenset(settings(run).items())):
+            by_seed = split(part, lambda run: run.settings.get(SEED, run.name))
+            if len(by_seed) < len(part) and depth + 1 < len(views):
+                found += divide(part, depth + 1)
+            else:
+                found.append(Seeds(settings(part[0]), [_one_of(same, notes) for same in by_seed]))
+        return found
+
+    return divide(runs, 0)
+
+
+def _one_of(copies: list[Run], notes: list[str]) -> Run:
+    kept = max(copies, key=lambda run: (run.finished, run.metrics.steps))
+    notes += [
+        f"Left out {run.name}: it has the same settings and seed as {kept.name}."
+        for run in copies
+        if run is not kept
+    ]
+    return kept
+
+
+def differing(settings: Sequence[dict[str, str]]) -> list[str]:
+    """Those with two values. One that only some groups have is added only if it is needed."""
+    names = list(dict.fromkeys(name for each in settings for name in each))
+    chosen = [name for name in names if len({s[name] for s in settings if name in s}) > 1]
+
+    def distinct(columns: list[str]) -> int:
+        return len({tuple(each.get(name) for name in columns) for each in settings})
+
+    for name in names:
+        if (count := distinct(chosen)) == len(settings):
+            break
+        if distinct([*chosen, name]) > count:
+            chosen.append(name)
+    return chosen
