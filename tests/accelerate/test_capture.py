@@ -82,10 +82,22 @@ def test_reading_values_falls_back_and_has_its_effect_once(read, named, caplog):
     assert caplog.text.count("runs in eager torch") == 1
 
 
-def test_an_unknown_operator_falls_back_by_name():
-    fn = capture(lambda x: x.lgamma())
-    np.testing.assert_allclose(fn(X), np.log([1, 1, 2, 6]), atol=1e-6)
-    assert "aten.lgamma" in fn.fallback
+@pytest.mark.parametrize(
+    ("case", "named"),
+    [
+        (lambda x: x[x > 2].sum(), "aten.index"),
+        (lambda x: x.nonzero().sum(), "aten.nonzero"),
+        (lambda x: torch.poisson(x), "aten.poisson"),
+        (lambda x: torch.sin(x, out=torch.empty(4)), "aten.sin"),
+    ],
+)
+def test_an_operator_that_cannot_be_replayed_falls_back_by_name(case, named):
+    fn = capture(case)
+    torch.manual_seed(0)
+    found = fn(X)
+    torch.manual_seed(0)
+    np.testing.assert_array_equal(found, case(torch.from_numpy(X)))
+    assert named in fn.fallback
 
 
 @pytest.mark.parametrize("changes_at", [1, 2, 5])
@@ -182,33 +194,27 @@ def test_a_wrong_gradient_is_never_applied(monkeypatch):
 
 
 def test_rounding_across_a_kink_is_no_false_alarm(monkeypatch):
-    monkeypatch.setitem(RULES, "sin", lambda s, x: x.apply("Sin") + 1e-9)  # "rounds" 0 upwards
-    fn = capture(lambda x: ((x - 1).sin() > 0).float())
+    monkeypatch.setitem(RULES, "tanh", lambda s, x: x.apply("Tanh") + 1e-9)  # "rounds" 0 upwards
+    fn = capture(lambda x: ((x - 1).tanh() > 0).float())
     assert fn(X)[0] == 1
     assert fn.fallback is None
 
 
-def test_a_missing_runtime_falls_back(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    fn = capture(lambda x: x + 1)
-    np.testing.assert_array_equal(fn(X), X + 1)
-    assert "pip install" in fn.fallback
+def test_a_compiler_that_fails_falls_back(monkeypatch):
+    monkeypatch.setattr("llvmlite.binding.parse_assembly", lambda text: 1 / 0)
+    fn = capture(lambda x: x + 0.3719)
+    np.testing.assert_array_equal(fn(X), X + np.float32(0.3719))
+    assert "ZeroDivisionError" in fn.fallback
 
 
-def test_telemetry_is_off_before_the_runtime_loads_and_dynamo_stays_out():
+def test_neither_dynamo_nor_onnx_runtime_is_loaded():
     script = """
-import os, sys, torch
-del os.environ["ORT_DISABLE_TELEMETRY"]
-seen = []
-sys.addaudithook(lambda event, args: event == "import" and args[0] == "onnxruntime"
-                 and seen.append(os.environ.get("ORT_DISABLE_TELEMETRY")))
+import sys, torch
 from trainer.accelerate.capture import Accelerator, Captured
 Captured(lambda x: x + 1, "f", Accelerator())(torch.ones(2))
-print(seen[:1], "torch._dynamo" in sys.modules)
+print({"torch._dynamo", "onnxruntime"} & set(sys.modules))
 """
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "['1'] False"
-    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
 @pytest.mark.parametrize("what", ["layer", "parameter", "numpy number"])

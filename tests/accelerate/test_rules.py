@@ -72,8 +72,17 @@ CASES = {
     "batched": lambda x, y: torch.baddbmm(y[:2, None, :2], x.view(2, 2, 6), y.view(2, 2, 6).mT),
     "layer_norm": lambda x, y: F.layer_norm(x, (6,), y[0], y[1]) + F.layer_norm(y, (4, 6)),
     "batch_norm": lambda x, y: batch_norm(x, y, True) + batch_norm(y, x, False),
-    "convolution": without_gradient(
-        lambda x, y: F.conv2d(x.view(1, 1, 4, 6), y.view(6, 1, 2, 2), BIAS, stride=2, padding=1)
+    "convolution": lambda x, y: F.conv2d(x.view(1, 1, 4, 6), y.view(6, 1, 2, 2), BIAS, 2, 1),
+    "channels_last": lambda x, y: F.max_pool2d(
+        F.conv2d(x.view(1, 3, 4, 2).permute(0, 3, 1, 2), y.view(3, 2, 2, 2), padding=1).relu(), 2
+    ),
+    "without_rules": lambda x, y: x.abs().lgamma() + y.clone().sinh_() + x.double().exp().float(),
+    "halves": lambda x, y: (x.half() * 2).float() + y,
+    "slice_by_index": lambda x, y: x.index_select(1, torch.arange(2, 5)) * y[:, :3],
+    "bytes": without_gradient(
+        lambda x, y: (
+            ((x.abs() * 50).to(torch.uint8) + 200).max(1)[0] + (y * 9).short().abs().amin(1)
+        )
     ),
     "joins": lambda x, y: torch.cat([x, y], 1)[:, 3:9] + torch.stack([x, y], -1).sum(-1),
     "splits": lambda x, y: x.chunk(2, 1)[1] * y[:, ::2] + x.unbind(1)[2][:, None] + y[-1, :3],
@@ -138,7 +147,7 @@ def test_the_cases_reach_every_rule_with_code_of_its_own():
             lambda case=case: with_gradients(case)(torch.randn(4, 6), torch.randn(4, 6))
         ).calls
         names = {call.op.overloadpacket.__name__ for call in calls}
-        reached |= {RULES.get(name) or RULES[name.removesuffix("_")] for name in names}
+        reached |= {RULES.get(name) or RULES.get(name.removesuffix("_")) for name in names}
     assert {name for name, fn in RULES.items() if fn not in reached} == set()
 
 

@@ -123,11 +123,9 @@ class Captured:
                 graph.program, graph.watch = recording.program(), recording.watch
             if not replay_agrees(graph.replay, recording, graph.run_eagerly):
                 return f"its replay differs from eager torch at call {graph.calls}"
-        except ImportError as error:
-            return f"ONNX Runtime is not usable ({error}); pip install onnxruntime"
         except UnsupportedError as error:
             return f"replay does not support {error}"
-        except Exception as error:  # the runtime's errors share no narrower base
+        except Exception as error:  # from LLVM, or from any of torch's operators
             return f"its graph could not be run ({type(error).__name__}: {error})"
         return None
 

@@ -1,4 +1,7 @@
-"""An ONNX graph under construction, written with ordinary arithmetic on `Value`s."""
+"""A graph of array operations, built with ordinary arithmetic on `Value`s.
+
+Every operation makes a dense array. Only a View does not: it is a strided window on one.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-Shape = tuple[int, ...]
-BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+from trainer.accelerate.strides import Shape, dense_strides, reshaped_strides, window
+
+BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
+FLOAT32_FUNCTIONS = ("Exp", "Expm1", "Log", "Log1p", "Softplus", "Tanh")
 _FOLDED: dict[str, Any] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
@@ -20,117 +25,147 @@ class UnsupportedError(Exception):
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """A node's output. Shapes are static."""
+    """A node's output. Shapes are static, and strides count elements."""
 
     graph: Graph
-    name: str
     op: str
     inputs: tuple[Value, ...]
     attributes: dict[str, Any]
     shape: Shape
     dtype: np.dtype
-    data: np.ndarray | None = None  # of a constant
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def apply(self, op: str, *others: Any, dtype: np.dtype | None = None, **attrs: Any) -> Value:
+    @property
+    def base(self) -> Value:
+        return self.inputs[0] if self.op == "View" else self
+
+    @property
+    def offset(self) -> int:
+        return self.attributes["offset"] if self.op == "View" else 0
+
+    @property
+    def strides(self) -> Shape:
+        return self.attributes["strides"] if self.op == "View" else dense_strides(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.strides == dense_strides(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its base, in the same order."""
+        return self.op != "View" or (self.is_dense and self.size == self.base.size)
+
+    @property
+    def data(self) -> np.ndarray | None:
+        """Of a constant."""
+        if self.base.op != "constant":
+            return None
+        return window(self.base.attributes["data"], self.offset, self.shape, self.strides)
+
+    @property
+    def number(self) -> Any:
+        """The one value of a constant that has it everywhere, or None."""
+        data = None if any(self.strides) or not self.size else self.data
+        return None if data is None else data.item(0)
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
+        """Another window on the base; `offset` counts from this one's start."""
+        base, shape, offset = self.base, tuple(shape), self.offset + offset
+        strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+        if (shape, strides) == (base.shape, base.strides):
+            return base
+        return self.graph.node("View", base, shape=shape, strides=strides, offset=offset)
+
+    def dense(self) -> Value:
+        if self.is_dense:
+            return self
+        return self.graph.node(
+            "Transposed" if self.is_transposed else "Copy", self, shape=self.shape
+        )
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it is float32 matrices whose columns, not rows, lie side by side in memory."""
+        strides = self.strides
+        return self.dtype == FLOAT32 and len(strides) > 1 and strides[-2] == 1 and strides[-1] > 1
+
+    def reshape(self, shape: Sequence[int]) -> Value:
+        if math.prod(shape) != self.size:
+            raise UnsupportedError(f"a reshape of {self.shape} to {tuple(shape)}")
+        strides = reshaped_strides(self.shape, self.strides, tuple(shape))
+        return self.dense().reshape(shape) if strides is None else self.view(shape, strides)
+
+    def expand(self, shape: Sequence[int]) -> Value:
+        if math.prod(shape) == self.size:
+            return self if tuple(shape) == self.shape else self.reshape(shape)
+        if np.broadcast_shapes(self.shape, shape) != tuple(shape):
+            raise UnsupportedError(f"a broadcast of {self.shape} to {tuple(shape)}")
+        return self.view(shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
+
+    def unexpanded(self) -> Value:
+        if self.op != "View":
+            return self
+        shape = [n if step else min(n, 1) for n, step in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, self.strides)
+
+    def permute(self, order: Sequence[int]) -> Value:
+        strides = self.strides
+        return self.view([self.shape[axis] for axis in order], [strides[axis] for axis in order])
+
+    def transposed(self) -> Value:
+        rank = len(self.shape)
+        return self.permute([*range(rank - 2), rank - 1, rank - 2])
+
+    def slice(self, starts: Sequence[int], sizes: Sequence[int]) -> Value:
+        offset = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        return self.view(sizes, self.strides, offset)
+
+    def apply(self, op: str, *others: Any, dtype: np.dtype | None = None) -> Value:
         """An elementwise operator. Numbers become constants of this value's type."""
         operands = [self, *(self.graph.value(other, self.dtype) for other in others)]
-        return self.graph.elementwise(op, operands, dtype or self.dtype, **attrs)
+        return self.graph.elementwise(op, operands, dtype or self.dtype)
 
     def cast(self, dtype: Any) -> Value:
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
-        if self.data is not None:
-            return self.graph.constant(self.data.astype(dtype))
-        return self.apply("Cast", dtype=dtype, to=dtype)
-
-    def reshape(self, shape: Sequence[int]) -> Value:
-        source, shape = self.inputs[0] if self.op == "Reshape" else self, tuple(shape)
-        if math.prod(shape) != self.size:
-            raise UnsupportedError(f"a reshape of {self.shape} to {shape}")
-        if source.shape == shape:
-            return source
-        if source.data is not None:
-            return self.graph.constant(source.data.reshape(shape))
-        if source.op == "Expand" and source.inputs[0].size == 1:
-            return source.inputs[0].reshape(()).expand(shape)
-        if source.op.startswith("Reduce") and "keepdims" not in source.attributes:
-            axes = source.inputs[1].data.tolist()  # type: ignore[union-attr]
-            if shape == tuple(n for axis, n in enumerate(source.shape) if axis not in axes):
-                return self.graph.node(source.op, *source.inputs, shape=shape, keepdims=0)
-        return self.graph.node("Reshape", source, self.graph.ints(shape), shape=shape, allowzero=1)
-
-    def expand(self, shape: Sequence[int]) -> Value:
-        shape = tuple(shape)
-        if math.prod(shape) == self.size:
-            return self.reshape(shape)
-        return self.graph.node("Expand", self.unexpanded(), self.graph.ints(shape), shape=shape)
-
-    def unexpanded(self) -> Value:
-        return self.inputs[0] if self.op == "Expand" else self
-
-    def permute(self, order: Sequence[int]) -> Value:
-        shape = tuple(self.shape[axis] for axis in order)
-        moved = [axis for axis in order if self.shape[axis] != 1]
-        if moved == sorted(moved):
-            return self.reshape(shape)
-        if self.op == "Transpose":
-            return self.inputs[0].permute([self.attributes["perm"][axis] for axis in order])
-        return self.graph.node("Transpose", self, shape=shape, perm=tuple(order))
-
-    def slice(self, starts: Sequence[int], sizes: Sequence[int]) -> Value:
-        if tuple(sizes) == self.shape:
-            return self
-        ends = [start + size for start, size in zip(starts, sizes, strict=True)]
-        bounds = self.graph.ints(starts), self.graph.ints(ends)
-        return self.graph.node("Slice", self, *bounds, shape=tuple(sizes))
+        if (data := self.unexpanded().data) is not None:
+            return self.graph.constant(data.astype(dtype)).expand(self.shape)
+        return self.apply("Cast", dtype=dtype)
 
     def reduce(self, op: str, axes: Sequence[int]) -> Value:
-        """Reduce over `axes`, which stay with size 1."""
+        """Combine along `axes` by 'Add', 'Min' or 'Max'. They stay, with size 1."""
         axes = sorted({axis % len(self.shape) for axis in axes}) if self.shape else []
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
         if shape == self.shape:
             return self
-        return self.graph.node(op, self, self.graph.ints(axes), shape=shape)
+        if not self.size:
+            return self.graph.value(0, self.dtype).expand(shape)
+        return self.graph.node("Reduce", self, shape=shape, by=op)
 
     def where(self, if_true: Any, if_false: Any) -> Value:
         dtype = (if_true if isinstance(if_true, Value) else if_false).dtype
-        if dtype == BOOL:  # which the runtime's Where does not take
-            return self.apply("And", if_true).apply("Or", (~self).apply("And", if_false))
         branches = [self.graph.value(branch, dtype) for branch in (if_true, if_false)]
         return self.graph.elementwise("Where", [self, *branches], dtype)
+
+    def clip(self, low: Any, high: Any) -> Value:
+        return self.apply("Max", low).apply("Min", high)
 
     def equals(self, other: Any) -> Value:
         return self.apply("Equal", other, dtype=BOOL)
 
-    def _number(self) -> Any:
-        """The one value of a constant that has it everywhere, or None."""
-        data = self.unexpanded().data
-        return data.item() if data is not None and data.size == 1 else None
-
     def __mul__(self, other: Any) -> Value:
         other = self.graph.value(other, self.dtype)
-        shape = np.broadcast_shapes(self.shape, other.shape)
         for constant, rest in ((other, self), (self, other)):
-            if (factor := constant._number()) is not None:
-                rest = rest.unexpanded()
-                if rest.op == "Mul" and (earlier := rest.inputs[1]._number()) is not None:
-                    rest, factor = rest.inputs[0], factor * earlier
-                return (rest if factor == 1 else rest.apply("Mul", factor)).expand(shape)
+            if constant.number == 1:
+                return rest.expand(np.broadcast_shapes(self.shape, other.shape))
         return self.apply("Mul", other)
 
-    def _negated(self) -> Value | None:
-        return self.inputs[0] if self.op == "Mul" and self.inputs[1]._number() == -1 else None
-
     def __add__(self, other: Any) -> Value:
-        other = self.graph.value(other, self.dtype)
-        for term, rest in ((other, self), (self, other)):
-            if positive := term._negated():
-                return rest - positive
         return self.apply("Add", other)
 
     def __sub__(self, other: Any) -> Value:
@@ -166,14 +201,15 @@ class Graph:
 
     def __init__(self) -> None:
         self._values: dict[Any, Value] = {}
-        self._outputs: set[Value] = set()
 
-    def input(self, shape: Shape, dtype: np.dtype) -> Value:
-        return self._intern(object(), "input", (), {}, shape, dtype)
+    def input(self, memory: np.ndarray) -> Value:
+        """Whatever this dense array holds when a replay starts."""
+        key = memory.ctypes.data, memory.shape, memory.dtype
+        return self._intern(key, "input", (), {"data": memory}, memory.shape, memory.dtype)
 
     def constant(self, data: np.ndarray) -> Value:
-        key = (data.shape, data.dtype, data.tobytes())
-        return self._intern(key, "constant", (), {}, data.shape, data.dtype, data)
+        key, data = (data.shape, data.dtype, data.tobytes()), np.array(data, order="C")
+        return self._intern(key, "constant", (), {"data": data}, data.shape, data.dtype)
 
     def ints(self, numbers: Any) -> Value:
         return self.constant(np.array(numbers, np.int64))
@@ -186,57 +222,52 @@ class Graph:
     def node(
         self, op: str, *inputs: Value, shape: Shape, dtype: np.dtype | None = None, **attrs: Any
     ) -> Value:
-        key = (op, inputs, tuple(attrs.items()))
-        return self._intern(key, op, inputs, attrs, shape, dtype or inputs[0].dtype)
+        dtype = dtype or inputs[0].dtype
+        if 0 in shape:
+            return self.constant(np.zeros(shape, dtype))
+        return self._intern(
+            (op, inputs, shape, dtype, *attrs.items()), op, inputs, attrs, shape, dtype
+        )
 
-    def elementwise(self, op: str, operands: list[Value], dtype: np.dtype, **attrs: Any) -> Value:
-        """Operators broadcast by themselves, so any expansion moves after the node. So does a
-        reshape that all operands share, where it often cancels another.
+    def elementwise(self, op: str, operands: list[Value], dtype: np.dtype) -> Value:
+        """Each distinct element is computed once, and in the shape and order in which operands
+        were made if they agree on one, which lets their loops fuse.
         """
-        arrays = [x for x in operands if x.shape]
-        if arrays and all(x.op == "Reshape" for x in arrays):
-            first = arrays[0]
-            if all(
-                (x.shape, x.inputs[0].shape) == (first.shape, first.inputs[0].shape) for x in arrays
-            ):
-                inner = [x.inputs[0] if x.shape else x for x in operands]
-                return self.elementwise(op, inner, dtype, **attrs).reshape(first.shape)
+        if op in FLOAT32_FUNCTIONS and dtype != FLOAT32:
+            raise UnsupportedError(f"{op} of {dtype}")
+        full = np.broadcast_shapes(*(operand.shape for operand in operands))
         small = [operand.unexpanded() for operand in operands]
-        if op in _FOLDED and dtype.kind == "f" and all(x.data is not None for x in small):
-            with np.errstate(all="ignore"):
-                folded = self.constant(np.asarray(_FOLDED[op](*(x.data for x in small))))
-            return folded.expand(np.broadcast_shapes(*(operand.shape for operand in operands)))
         shape = np.broadcast_shapes(*(operand.shape for operand in small))
-        small = [self._spread(operand, shape) for operand in small]
-        result = self.node(op, *small, shape=shape, dtype=dtype, **attrs)
-        return result.expand(np.broadcast_shapes(*(operand.shape for operand in operands)))
-
-    def _spread(self, x: Value, shape: Shape) -> Value:
-        """The runtime broadcasts row by row, so over many short rows a copy made first is faster.
-
-        A Spread is an Expand that `unexpanded` leaves in place.
-        """
-        size = math.prod(shape)
-        if x.size in (1, size) or shape[-1] > 64 or size < 64 * shape[-1] or x.dtype != np.float32:
-            return x
-        if x.shape == (*shape[:-1], 1):
-            ones = self.constant(np.ones((1, shape[-1]), x.dtype))
-            return self.node("MatMul", x, ones, shape=shape)
-        return self.node("Spread", x, self.ints(shape), shape=shape) if x.shape[-1] > 1 else x
+        if op in _FOLDED and dtype.kind == "f" and all(x.base.op == "constant" for x in small):
+            with np.errstate(all="ignore"):
+                return self.constant(np.asarray(_FOLDED[op](*(x.data for x in small)))).expand(full)
+        arrays = [x for x in small if x.size > 1]
+        if (
+            arrays
+            and all(x.op == "View" and x.size == x.base.size and not x.offset for x in arrays)
+            and len({(x.shape, x.strides, x.base.shape) for x in arrays}) == 1
+        ):
+            inner = [x.base if x.size > 1 else x.reshape(()) for x in small]
+            result = self.elementwise(op, inner, dtype)
+            return result.view(arrays[0].shape, arrays[0].strides).expand(full)
+        expanded = (x.expand(shape) for x in small)
+        return self.node(op, *expanded, shape=shape, dtype=dtype).expand(full)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
             return parts[0]
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
-        return self.node("Concat", *parts, shape=tuple(shape), axis=axis)
+        key = ("Concat", *parts, axis := axis % len(shape))
+        if key not in self._values:
+            copies = tuple(map(self.own_copy, parts))
+            self._intern(key, "Concat", copies, {"axis": axis}, tuple(shape), parts[0].dtype)
+        return self._values[key]
 
-    def output(self, value: Value) -> Value:
-        """A node for `value` that no other output has, so that it can be bound to a buffer."""
-        if value.inputs and value not in self._outputs:
-            self._outputs.add(value)
-            return value
-        return self._intern(object(), "Identity", (value,), {}, value.shape, value.dtype)
+    def own_copy(self, value: Value) -> Value:
+        """A copy that nothing else uses, so that it can be given a place in memory."""
+        source = value.dense() if value.is_transposed else value
+        return self._intern(object(), "Copy", (source,), {}, value.shape, value.dtype)
 
     def needed(self, outputs: Sequence[Value]) -> list[Value]:
         """What `outputs` depend on, each value after its inputs."""
@@ -248,5 +279,5 @@ class Graph:
 
     def _intern(self, key: Any, *fields: Any) -> Value:
         if key not in self._values:
-            self._values[key] = Value(self, f"v{len(self._values)}", *fields)
+            self._values[key] = Value(self, *fields)
         return self._values[key]

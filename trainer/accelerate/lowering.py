@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.accelerate.calling import call_in_torch
 from trainer.accelerate.graph import Graph, UnsupportedError, Value
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Call, Recording, View
@@ -17,10 +19,11 @@ from trainer.accelerate.storages import Storages, numpy_type
 
 # Arguments that say how to allocate a result. The recorded result already shows their effect.
 _ALLOCATION = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out"}
+_signature = functools.cache(inspect.signature)
 
 
 class Lowered:
-    """A recording's graph, the memory that it reads, and the random draws that it needs."""
+    """A recording's graph, what it leaves in memory, and the random draws that it needs."""
 
     def __init__(self, recording: Recording) -> None:
         self.graph = Graph()
@@ -31,31 +34,35 @@ class Lowered:
         self.result = map_nest(self._read, recording.result)
 
     def _lower(self, call: Call) -> None:
+        args, kwargs = map_nest(self._read, (call.args, call.kwargs))
+        try:
+            values = self._by_rule(call, args, kwargs)
+        except UnsupportedError:
+            values = call_in_torch(self.graph, call, args, kwargs)
+        for view, value in zip(leaves(call.result), leaves(values), strict=True):
+            if view is not None and value is not None:
+                fits = value.size == math.prod(view.shape)
+                self.storages.write(view, value.reshape(view.shape) if fits else value)
+
+    def _by_rule(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
         name = call.op.overloadpacket.__name__
-        name = name if name in RULES else name.removesuffix("_")
-        if name not in RULES or call.op.namespace != "aten":
+        rule = RULES.get(name) or RULES.get(name.removesuffix("_"))
+        views = [x for x in leaves((call.result, call.args)) if isinstance(x, View)]
+        if not rule or call.op.namespace != "aten" or any(x.dtype == torch.half for x in views):
             raise UnsupportedError(str(call.op))
-        results = leaves(call.result)
-        first = next(view for view in results if view is not None)
         site = Site(
             self.graph,
-            first.shape,
-            numpy_type(first.dtype),
-            noise=functools.partial(self._noise, first),
+            views[0].shape,
+            numpy_type(views[0].dtype),
+            noise=functools.partial(self._noise, views[0]),
             assign=lambda position, value: self.storages.write(call.args[position], value),
         )
-        args = map_nest(self._read, call.args)
-        kwargs = {k: map_nest(self._read, v) for k, v in call.kwargs.items()}
         kwargs = {k: v for k, v in kwargs.items() if k not in _ALLOCATION and v is not None}
         try:
-            inspect.signature(RULES[name]).bind(site, *args, **kwargs)
+            _signature(rule).bind(site, *args, **kwargs)
         except TypeError:
             raise UnsupportedError(f"{call.op} with these arguments") from None
-        values = RULES[name](site, *args, **kwargs)
-        for view, value in zip(results, leaves(values), strict=True):
-            if view is not None and value is not None:
-                fits = value.size == np.prod(view.shape)
-                self.storages.write(view, value.reshape(view.shape) if fits else value)
+        return rule(site, *args, **kwargs)
 
     def _read(self, leaf: Any) -> Any:
         return self.storages.read(leaf) if isinstance(leaf, View) else leaf
@@ -72,6 +79,4 @@ class Lowered:
         bound = buffer.contiguous()
         if bound is not buffer:  # torch fills in memory order, so the layout is part of the draw
             self.draws.append(functools.partial(bound.copy_, buffer))
-        value = self.graph.input(tuple(bound.shape), numpy_type(bound.dtype))
-        self.storages.inputs[value] = bound
-        return value
+        return self.graph.input(bound.numpy())

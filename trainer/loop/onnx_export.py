@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer.accelerate.capture import Accelerator
-from trainer.accelerate.replay import import_runtime
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import MASK
 from trainer.loop.acting import Actor
@@ -49,7 +49,9 @@ def _into_space(part: Tensor, leaf: Leaf) -> Tensor:
 
 
 def to_onnx(policy: Policy, wrappers: list[str]) -> Any:
-    runtime = import_runtime()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reads the switch on import
+    import onnxruntime as runtime
+
     example = _random_inputs(policy, 2)
     outputs = [leaf.name for leaf in policy.spec.actions] + ["state_out"] * bool(policy.memory)
     with _quiet():

@@ -1,6 +1,5 @@
 """Arithmetic, comparisons, activations and losses, with their backward operators."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,33 +32,24 @@ def _logical(op: str) -> Callable[..., Value]:
     return lambda s, x, *others: x.cast(BOOL).apply(op, *others)
 
 
-def _bitwise(op: str) -> Callable[..., Value]:
-    return lambda s, x, *ys: s.typed(x).apply(op if s.dtype == BOOL else f"Bitwise{op}", *ys)
-
-
-for _op in "Abs Ceil Cos Erf Exp Floor Log Reciprocal Relu Sigmoid Sign Sin Sqrt Tanh".split():
+for _op in "Abs Exp Expm1 Log Log1p Sqrt Tanh".split():
     RULES[_op.lower()] = _operator(_op)
 for _op in ("And", "Or", "Xor", "Not"):
     RULES[f"logical_{_op.lower()}"] = _logical(_op)
-    RULES[f"bitwise_{_op.lower()}"] = _bitwise(_op)
-
-
-def _gate(gradient: Value, passes: Value) -> Value:
-    """A product, which the runtime computes several times faster than a Where."""
-    return gradient * passes.cast(gradient.dtype)
-
-
-def _log1p(x: Value) -> Value:
-    """Accurate near 0, where log(1 + x) rounds x away."""
-    return (x.cast(np.float64) + 1).apply("Log").cast(x.dtype)
+    RULES[f"bitwise_{_op.lower()}"] = _operator(_op)
 
 
 def _softplus(x: Value) -> Value:
     return x.apply("Softplus")
 
 
-def _normal_cdf(x: Value) -> Value:
-    return 0.5 * (x * math.sqrt(0.5)).apply("Erf") + 0.5
+def _sigmoid(x: Value) -> Value:
+    return 1 / ((-x).apply("Exp") + 1)
+
+
+@rule("sign", "sgn")
+def _sign(s: Site, x: Value) -> Value:
+    return s.typed(x > 0) - s.typed(x < 0)
 
 
 RULES.update(
@@ -67,8 +57,12 @@ RULES.update(
     clone=lambda s, x: x,
     _to_copy=lambda s, x: x,
     copy=lambda s, x, source, non_blocking=False: s.typed(source).expand(s.shape),
-    sgn=_operator("Sign"),
-    atanh=_operator("Atanh"),
+    floor=lambda s, x: x.apply("Floor") if x.dtype.kind == "f" else x,
+    ceil=lambda s, x: x.apply("Ceil") if x.dtype.kind == "f" else x,
+    reciprocal=lambda s, x: 1 / s.typed(x),
+    relu=lambda s, x: x.apply("Max", 0),
+    threshold_backward=lambda s, g, x, limit: x.apply("LessOrEqual", limit, dtype=BOOL).where(0, g),
+    sigmoid=lambda s, x: _sigmoid(s.typed(x)),
     minimum=_operator("Min"),
     maximum=_operator("Max"),
     clamp_min=_operator("Max"),
@@ -87,22 +81,20 @@ RULES.update(
     addcmul=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value * b,
     addcdiv=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value / b,
     lerp=lambda s, x, end, weight: x + (end - x) * weight,
-    rsqrt=lambda s, x: s.typed(x).apply("Sqrt").apply("Reciprocal"),
-    log1p=lambda s, x: _log1p(s.typed(x)),
-    expm1=lambda s, x: x.cast(np.float64).apply("Exp") - 1,
+    rsqrt=lambda s, x: 1 / s.typed(x).apply("Sqrt"),
     where=lambda s, condition, x, y: condition.where(s.typed(x), s.typed(y)),
     masked_fill=lambda s, x, mask, value: mask.where(s.typed(value), x),
     tanh_backward=lambda s, g, y: g * (1 - y * y),
     sigmoid_backward=lambda s, g, y: g * (y * (1 - y)),
-    hardtanh=lambda s, x, low=-1, high=1: x.apply("Clip", low, high),
-    hardtanh_backward=lambda s, g, x, low, high: _gate(g, (x > low).apply("And", x < high)),
-    leaky_relu=lambda s, x, slope=0.01: x.apply("LeakyRelu", alpha=float(slope)),
+    hardtanh=lambda s, x, low=-1, high=1: x.clip(low, high),
+    hardtanh_backward=lambda s, g, x, low, high: (x > low).apply("And", x < high).where(g, 0),
+    leaky_relu=lambda s, x, slope=0.01: (x > 0).where(x, x * slope),
     leaky_relu_backward=lambda s, g, x, slope, is_result: (x > 0).where(g, g * slope),
     softplus=lambda s, x, beta=1, threshold=20: _softplus(x * beta) * (1 / beta),
-    softplus_backward=lambda s, g, x, beta, threshold: g * (x * beta).apply("Sigmoid"),
+    softplus_backward=lambda s, g, x, beta, threshold: g * _sigmoid(x * beta),
     log_sigmoid_forward=lambda s, x: (-_softplus(-x), None),
-    log_sigmoid_backward=lambda s, g, x, buffer: g * (-x).apply("Sigmoid"),
-    silu=lambda s, x: x * x.apply("Sigmoid"),
+    log_sigmoid_backward=lambda s, g, x, buffer: g * _sigmoid(-x),
+    silu=lambda s, x: x * _sigmoid(x),
     mish=lambda s, x: x * _softplus(x).apply("Tanh"),
 )
 
@@ -112,35 +104,23 @@ def _add(s: Site, x: Value, y: Any, alpha: float = 1) -> Value:
     return x.apply("Or", y) if s.dtype == BOOL else s.typed(x) + s.typed(y) * alpha
 
 
-@rule("threshold_backward")
-def _relu_backward(s: Site, g: Value, x: Value, threshold: float) -> Value:
-    if threshold or x.dtype != np.float32:
-        return _gate(g, x > threshold)
-    return g * x.apply("HardSigmoid", alpha=3e38, beta=0.0)  # a step, in one pass
-
-
 @rule("pow")
 def _pow(s: Site, x: Any, exponent: Any) -> Value:
-    x = s.typed(x)
-    if not isinstance(exponent, Value) and exponent in (1, 2):
-        return x if exponent == 1 else x * x
-    return x.apply("Pow", exponent)
+    if isinstance(exponent, Value) or exponent not in (1, 2):
+        raise UnsupportedError("a power other than a square")
+    return s.typed(x) * (s.typed(x) if exponent == 2 else 1)
 
 
 @rule("clamp")
 def _clamp(s: Site, x: Value, low: Any = None, high: Any = None) -> Value:
     x = s.typed(x)
-    if isinstance(low, int | float) and isinstance(high, int | float):
-        return x.apply("Clip", low, high)
     x = x if low is None else x.apply("Max", low)
     return x if high is None else x.apply("Min", high)
 
 
 @rule("elu")
 def _elu(s: Site, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    if input_scale != 1:
-        raise UnsupportedError("aten.elu with an input scale")
-    return x.apply("Elu", alpha=float(alpha)) * scale
+    return (x > 0).where(x, (x * input_scale).apply("Expm1") * alpha) * scale
 
 
 @rule("elu_backward")
@@ -153,30 +133,20 @@ def _elu_backward(
 
 @rule("silu_backward")
 def _silu_backward(s: Site, g: Value, x: Value) -> Value:
-    sigmoid = x.apply("Sigmoid")
+    sigmoid = _sigmoid(x)
     return g * sigmoid * (1 + x * (1 - sigmoid))
 
 
 @rule("mish_backward")
 def _mish_backward(s: Site, g: Value, x: Value) -> Value:
     tanh = _softplus(x).apply("Tanh")
-    return g * (tanh + x * x.apply("Sigmoid") * (1 - tanh * tanh))
-
-
-@rule("gelu")
-def _gelu(s: Site, x: Value) -> Value:
-    return x * _normal_cdf(x)
-
-
-@rule("gelu_backward")
-def _gelu_backward(s: Site, g: Value, x: Value) -> Value:
-    return g * (_normal_cdf(x) + x * (x * x * -0.5).apply("Exp") * (2 * math.pi) ** -0.5)
+    return g * (tanh + x * _sigmoid(x) * (1 - tanh * tanh))
 
 
 def _reduced(loss: Value, reduction: int) -> Value:
     if reduction == NO_REDUCTION:
         return loss
-    return loss.reduce("ReduceMean" if reduction == MEAN else "ReduceSum", range(len(loss.shape)))
+    return loss.reduce("Add", range(len(loss.shape))) / (loss.size if reduction == MEAN else 1)
 
 
 def _spread(g: Value, slope: Value, reduction: int, factor: float = 1) -> Value:
@@ -184,7 +154,7 @@ def _spread(g: Value, slope: Value, reduction: int, factor: float = 1) -> Value:
 
 
 def _huber(error: Value, delta: float) -> Value:
-    clipped = error.apply("Clip", -delta, delta)
+    clipped = error.clip(-delta, delta)
     return clipped * (error - 0.5 * clipped)
 
 
@@ -198,10 +168,10 @@ RULES.update(
     mse_loss_backward=lambda s, g, x, y, reduction: _spread(g, x - y, reduction, 2),
     huber_loss=lambda s, x, y, reduction=MEAN, delta=1: _reduced(_huber(x - y, delta), reduction),
     huber_loss_backward=lambda s, g, x, y, reduction, delta: _spread(
-        g, (x - y).apply("Clip", -delta, delta), reduction
+        g, (x - y).clip(-delta, delta), reduction
     ),
     smooth_l1_loss_backward=lambda s, g, x, y, reduction, beta: _spread(
-        g, (x - y).apply("Clip", -beta, beta), reduction, 1 / beta
+        g, (x - y).clip(-beta, beta), reduction, 1 / beta
     ),
     binary_cross_entropy_with_logits=lambda s, x, y, weight=None, pos=None, reduction=MEAN: (
         _reduced(

@@ -3,45 +3,53 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.accelerate.graph import UnsupportedError, Value
+from trainer.accelerate.graph import FLOAT32, UnsupportedError, Value
 from trainer.accelerate.rules.reductions import mean, total
 from trainer.accelerate.rules.table import RULES, Site, rule
 
 
-def _untransposed(x: Value) -> tuple[Value, int]:
-    """`x` without a swap of its last two axes, which a matrix product does for free."""
-    rank = len(x.shape)
-    swapped = x.op == "Transpose" and x.attributes["perm"] == (*range(rank - 2), rank - 1, rank - 2)
-    return (x.inputs[0], 1) if swapped else (x, 0)
+def _product(a: Value, b: Value) -> Value:
+    """a @ b, in the cheapest of three ways. Costs are rough processor cycles."""
+    *stack, m, k = a.shape
+    n = b.shape[-1]
+    if k == 1:
+        return a * b
+    if a.dtype != FLOAT32 or not a.size * b.size:
+        raise UnsupportedError("a product that is empty, or not of float32")
+
+    def tiled(rows: int, right: Value) -> float:
+        columns = right.shape[-1]
+        return rows * k * -(-columns // 16) / 2 + (right.strides[-1] > 1) * k * columns / 3
+
+    direct, swapped = tiled(m, b), tiled(n, a.transposed()) + (min(m, n) > 1) * m * n / 3
+    along_rows = a.strides[-1] <= 1 and b.strides[-2] <= 1 and min(m, n) <= 4
+    if along_rows and m * n * (k / 16 + 5) < min(direct, swapped):
+        rows, columns = a.reshape([*stack, m, 1, k]), b.transposed().reshape([*stack, 1, n, k])
+        return total(rows * columns, -1).reshape([*stack, m, n])
+    if swapped < direct:
+        return _tiled_product(b.transposed(), a.transposed()).transposed()
+    return _tiled_product(a, b)
 
 
-@rule("mm")
-def _mm(s: Site, a: Value, b: Value, *bias: Value) -> Value:
-    shape = (a.shape[0], b.shape[1])
-    if (
-        shape[1] == 1 and shape[0] >= 128 and all(x.size == 1 for x in bias)
-    ):  # the runtime has a fast kernel for one row, not one column
-        return _mm(s, b.permute([1, 0]), a.permute([1, 0]), *bias).reshape(shape)
-    (a, flip_a), (b, flip_b) = _untransposed(a), _untransposed(b)
-    return s.graph.node("Gemm", a, b, *bias, shape=shape, transA=flip_a, transB=flip_b)
+def _tiled_product(a: Value, b: Value) -> Value:
+    if b.shape[-1] > 1 and b.strides[-1] != 1:
+        b = b.unexpanded().dense().expand(b.shape) if b.strides[-1] else b.dense()
+    return a.graph.node("MatMul", a, b, shape=(*a.shape[:-1], b.shape[-1]))
 
 
-@rule("addmm")
-def _addmm(s: Site, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
-    return _mm(s, a * alpha, b, bias * beta)
-
-
-@rule("bmm")
-def _bmm(s: Site, a: Value, b: Value) -> Value:
-    (a, flip_a), (b, flip_b) = _untransposed(a), _untransposed(b)
-    flips: dict[str, Any] = {"transA": flip_a, "transB": flip_b}
-    return s.graph.node("FusedMatMul", a, b, shape=s.shape, domain="com.microsoft", **flips)
+@rule("addmm", "baddbmm")
+def _add_product(
+    s: Site, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1
+) -> Value:
+    product = _product(a, b).dense() * alpha
+    return product + bias * beta if beta else product
 
 
 RULES.update(
-    baddbmm=lambda s, bias, a, b, beta=1, alpha=1: _bmm(s, a, b) * alpha + bias * beta,
-    mv=lambda s, a, b: _mm(s, a, b.reshape([b.size, 1])),
-    dot=lambda s, a, b: _mm(s, a.reshape([1, a.size]), b.reshape([b.size, 1])),
+    mm=lambda s, a, b: _product(a, b),
+    bmm=lambda s, a, b: _product(a, b),
+    mv=lambda s, a, b: _product(a, b.reshape([b.size, 1])),
+    dot=lambda s, a, b: total(a * b, 0),
 )
 
 
@@ -53,7 +61,7 @@ def _standardise(x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Valu
 
 
 def _inverse_root(x: Value) -> Value:
-    return x.apply("Sqrt").apply("Reciprocal")
+    return 1 / x.apply("Sqrt")
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -122,24 +130,3 @@ def _batch_norm_backward(s: Site, g: Value, x: Value, *arguments: Any) -> tuple[
     axes, unit, inner = [0, *range(2, len(x.shape))], (x - centre) * scale, _affine(g, weight, None)
     inner = _standardise_backward(inner, unit, scale, axes) if training else inner * scale
     return inner, total(g * unit, axes), total(g, axes)
-
-
-@rule("convolution")
-def _convolution(s: Site, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
-    """Forward only, for acting. Torch's own kernels are the faster way to train convolutions."""
-    stride, padding, dilation, transposed, _, groups = options
-    if transposed:
-        raise UnsupportedError("a transposed convolution")
-
-    def each_axis(sizes: list[int]) -> tuple[int, ...]:
-        return tuple(sizes) * ((len(x.shape) - 2) // len(sizes))
-
-    return s.graph.node(
-        "Conv",
-        *(operand for operand in (x, weight, bias) if operand is not None),
-        shape=s.shape,
-        strides=each_axis(stride),
-        pads=each_axis(padding) * 2,
-        dilations=each_axis(dilation),
-        group=groups,
-    )

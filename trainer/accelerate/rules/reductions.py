@@ -1,4 +1,4 @@
-"""Sums, extremes, sorting and softmax."""
+"""Sums, extremes and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.accelerate.graph import BOOL, INT64, UnsupportedError, Value
+from trainer.accelerate.graph import BOOL, UnsupportedError, Value
 from trainer.accelerate.rules.table import RULES, Site, rule
 
 Axes = int | Sequence[int] | None
@@ -18,51 +18,45 @@ def _axes(x: Value, dim: Axes) -> list[int]:
 
 
 def total(x: Value, dim: Axes) -> Value:
-    """A sum that keeps its axes. Over one axis of a matrix, a product with ones is faster."""
-    axes = _axes(x, dim)
-    if len(axes) == 1 and len(x.shape) > 1 and x.dtype == np.float32 and x.shape[axes[0]] > 1:
-        axis = axes[0]
-        outer, size, inner = (
-            math.prod(x.shape[:axis]),
-            x.shape[axis],
-            math.prod(x.shape[axis + 1 :]),
-        )
-        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        if inner > 1 and outer <= 16:
-            ones = x.graph.constant(np.ones((1, size), x.dtype))
-            stack = (outer,) if outer > 1 else ()
-            x = x.reshape((*stack, size, inner))
-            return x.graph.node("MatMul", ones, x, shape=(*stack, 1, inner)).reshape(shape)
-    return x.reduce("ReduceSum", axes)
+    return x.reduce("Add", _axes(x, dim))
 
 
 def mean(x: Value, dim: Axes) -> Value:
-    return x.reduce("ReduceMean", _axes(x, dim))
+    return total(x, dim) / math.prod(x.shape[axis] for axis in _axes(x, dim))
 
 
 def _extreme(op: str, x: Value, dim: Axes) -> Value:
-    """The runtime's ReduceMin and ReduceMax skip NaN, and torch's return it."""
-    axes = _axes(x, dim)
-    if x.dtype.kind != "f":
-        return x.cast(INT64).reduce(op, axes)
-    # Clipping keeps NaN and removes infinities, so this term is 0 or NaN.
-    poison = x.apply("Clip", 0, 0).reduce("ReduceSum", axes)
-    return x.reduce(op, axes) + poison
+    return x.reduce(op, _axes(x, dim))
 
 
-def _arg_extreme(op: str, x: Value, dim: int | None) -> Value:
+def _place_of(op: str, x: Value, dim: int | None) -> Value:
+    """Of the first extreme, or of the first NaN, as in torch."""
     if dim is None or not x.shape:
         x, dim = x.reshape([x.size]), 0
-    if x.dtype.kind == "f":  # torch points at the first NaN
-        x = x.apply("IsNaN", dtype=BOOL).where(math.inf if op == "ArgMax" else -math.inf, x)
-    axis = dim % len(x.shape)
-    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return x.graph.node(op, x, shape=shape, dtype=INT64, axis=axis)
+    size = x.shape[dim]
+    places = x.graph.constant(np.arange(size, dtype=np.int32))
+    places = places.reshape([size] + [1] * (len(x.shape) - 1 - dim % len(x.shape)))
+    is_it = x.equals(_extreme(op, x, dim)).apply("Or", ~x.equals(x))
+    return _extreme("Min", is_it.where(places, size), dim)
 
 
-def _extreme_and_place(kind: str, x: Value, dim: int | None) -> Any:
-    value = _extreme(f"Reduce{kind}", x, dim)
-    return value if dim is None else (value, _arg_extreme(f"Arg{kind}", x, dim))
+def _extreme_and_place(op: str, x: Value, dim: Any) -> Any:
+    if isinstance(dim, Value):
+        raise UnsupportedError("the extreme of two tensors")
+    value = _extreme(op, x, dim)
+    return value if dim is None else (value, _place_of(op, x, dim))
+
+
+@rule("_log_softmax")
+def _log_softmax(s: Site, x: Value, dim: int, widen: bool) -> Value:
+    shifted = x - _extreme("Max", x, dim)
+    return shifted - total(shifted.apply("Exp"), dim).apply("Log")
+
+
+@rule("_softmax")
+def _softmax(s: Site, x: Value, dim: int, widen: bool) -> Value:
+    weights = (x - _extreme("Max", x, dim)).apply("Exp")
+    return weights / total(weights, dim)
 
 
 @rule("var")
@@ -90,46 +84,21 @@ def _norm(s: Site, x: Value, order: float = 2, dim: Axes = None, keepdim: bool =
 
 @rule("logsumexp")
 def _logsumexp(s: Site, x: Value, dim: Axes, keepdim: bool = False) -> Value:
-    top = x.reduce("ReduceMax", _axes(x, dim)).apply("Clip", -3e38, 3e38)
+    top = _extreme("Max", x, dim).clip(-3e38, 3e38)
     return total((x - top).apply("Exp"), dim).apply("Log") + top
-
-
-@rule("topk")
-def _topk(
-    s: Site, x: Value, k: int, dim: int = -1, largest: bool = True, ordered: bool = True
-) -> tuple[Value, Value]:
-    def result(index: int, of: Value) -> Value:
-        dtype = INT64 if index else of.dtype
-        options = {"axis": dim, "largest": int(largest), "output": (index, 2)}
-        return s.graph.node("TopK", of, s.graph.ints([k]), shape=s.shape, dtype=dtype, **options)
-
-    if x.dtype.kind != "f":
-        return result(0, x), result(1, x)
-    places = result(1, x.apply("IsNaN", dtype=BOOL).where(math.inf, x))  # torch sorts NaN last
-    return s.graph.node("GatherElements", x, places, shape=s.shape, axis=dim), places
-
-
-@rule("sort")
-def _sort(
-    s: Site, x: Value, dim: int = -1, descending: bool = False, stable: bool = False
-) -> tuple[Value, Value]:
-    return _topk(s, x, x.shape[dim], dim, descending)
 
 
 RULES.update(
     sum=lambda s, x, dim=None, keepdim=False: total(s.typed(x), dim),
     mean=lambda s, x, dim=None, keepdim=False: mean(s.typed(x), dim),
-    any=lambda s, x, dim=None, keepdim=False: _extreme("ReduceMax", x.cast(BOOL), dim),
-    all=lambda s, x, dim=None, keepdim=False: _extreme("ReduceMin", x.cast(BOOL), dim),
-    amax=lambda s, x, dim=None, keepdim=False: _extreme("ReduceMax", x, dim),
-    amin=lambda s, x, dim=None, keepdim=False: _extreme("ReduceMin", x, dim),
+    any=lambda s, x, dim=None, keepdim=False: _extreme("Max", x.cast(BOOL), dim),
+    all=lambda s, x, dim=None, keepdim=False: _extreme("Min", x.cast(BOOL), dim),
+    amax=lambda s, x, dim=None, keepdim=False: _extreme("Max", x, dim),
+    amin=lambda s, x, dim=None, keepdim=False: _extreme("Min", x, dim),
     max=lambda s, x, dim=None, keepdim=False: _extreme_and_place("Max", x, dim),
     min=lambda s, x, dim=None, keepdim=False: _extreme_and_place("Min", x, dim),
-    argmax=lambda s, x, dim=None, keepdim=False: _arg_extreme("ArgMax", x, dim),
-    argmin=lambda s, x, dim=None, keepdim=False: _arg_extreme("ArgMin", x, dim),
-    cumsum=lambda s, x, dim: s.graph.node("CumSum", s.typed(x), s.graph.ints(dim), shape=s.shape),
-    _softmax=lambda s, x, dim, widen: s.graph.node("Softmax", x, shape=s.shape, axis=dim),
-    _log_softmax=lambda s, x, dim, widen: s.graph.node("LogSoftmax", x, shape=s.shape, axis=dim),
+    argmax=lambda s, x, dim=None, keepdim=False: _place_of("Max", x, dim),
+    argmin=lambda s, x, dim=None, keepdim=False: _place_of("Min", x, dim),
     _softmax_backward_data=lambda s, g, y, dim, dtype: y * (g - total(g * y, dim)),
     _log_softmax_backward_data=lambda s, g, y, dim, dtype: g - y.apply("Exp") * total(g, dim),
 )
