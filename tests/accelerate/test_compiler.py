@@ -155,3 +155,25 @@ def test_a_reshape_is_a_view_exactly_where_torch_makes_one():
         else:
             strides = zip(x.view(shape).stride(), shape, strict=True)
             assert found == tuple(stride * (size > 1) for stride, size in strides)
+
+
+@pytest.mark.usefixtures("_eager_to_share")
+@pytest.mark.parametrize("seed", range(20))
+def test_a_convolution_and_its_gradients_are_exact(seed):
+    rng = np.random.default_rng(seed)
+    kernel, stride, padding = (rng.integers(low, 4, 2).tolist() for low in (1, 1, 0))
+    batch, inputs, outputs = rng.choice([1, 2, 5, 19], 3).tolist()
+    x = laid_out(rng, batch, inputs, *(kernel + rng.integers(9, size=2)).tolist())
+    x = x.contiguous(memory_format=torch.channels_last) if seed % 2 else x
+    leaves = [x, laid_out(rng, outputs, inputs, *kernel), torch.arange(float(outputs))]
+    g = laid_out(rng, *F.conv2d(*leaves, stride, padding).shape)
+
+    def fn():
+        given = [leaf.detach().requires_grad_() for leaf in leaves]
+        y = F.conv2d(*given, stride, padding).relu()
+        return [y.detach(), *torch.autograd.grad(y, given, g)]
+
+    replay, expected = compiled(fn, 1 + seed % 3), fn()
+    assert len(replay._calls[-1]._calls) == 1  # no part of it is left to torch
+    for a, b in zip(replay(), expected, strict=True):
+        np.testing.assert_array_equal(a, b)

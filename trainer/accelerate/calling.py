@@ -8,7 +8,8 @@ from torch import Tensor
 from trainer.accelerate.graph import Graph, UnsupportedError, Value
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Call, View
-from trainer.accelerate.storages import memory_order, numpy_type
+from trainer.accelerate.storages import numpy_type
+from trainer.accelerate.strides import memory_order
 
 
 def call_in_torch(graph: Graph, call: Call, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -24,7 +25,7 @@ def call_in_torch(graph: Graph, call: Call, args: Any, kwargs: dict[str, Any]) -
         or not any(results)
     ):
         raise UnsupportedError(str(op))
-    orders = [_order(view) if view else [] for view in results]
+    orders = [memory_order(view.stride) if view else () for view in results]
     inputs = [x for x in leaves((args, kwargs)) if isinstance(x, Value)]
 
     def fn(*tensors: Tensor) -> list[Any]:
@@ -48,8 +49,3 @@ def _shape_follows_data(call: Call) -> bool:
     if call.op is torch.ops.aten.index.Tensor:
         return any(index and index.dtype in (torch.bool, torch.uint8) for index in call.args[1])
     return torch.Tag.dynamic_output_shape in call.op.tags
-
-
-def _order(view: View) -> list[int]:
-    moving = memory_order(view)
-    return [axis for axis in range(len(view.shape)) if axis not in moving] + moving

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.accelerate.strides import Shape, dense_strides, reshaped_strides, window
+from trainer.accelerate.strides import Shape, dense_strides, memory_order, reshaped_strides, window
 
 BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
 FLOAT32_FUNCTIONS = ("Exp", "Expm1", "Log", "Log1p", "Softplus", "Tanh")
@@ -250,7 +250,13 @@ class Graph:
             inner = [x.base if x.size > 1 else x.reshape(()) for x in small]
             result = self.elementwise(op, inner, dtype)
             return result.view(arrays[0].shape, arrays[0].strides).expand(full)
-        expanded = (x.expand(shape) for x in small)
+        expanded = [x.expand(shape) for x in small]
+        orders = {
+            memory_order(x.strides) for x in expanded if x.unexpanded().size == math.prod(shape)
+        }
+        if len(orders) == 1 and (order := orders.pop()) != tuple(range(len(shape))):
+            result = self.elementwise(op, [x.permute(order) for x in expanded], dtype)
+            return result.permute(np.argsort(order).tolist()).expand(full)
         return self.node(op, *expanded, shape=shape, dtype=dtype).expand(full)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:

@@ -9,6 +9,7 @@ import torch
 
 from trainer.accelerate.graph import Graph, UnsupportedError, Value
 from trainer.accelerate.recording import Recording, View
+from trainer.accelerate.strides import memory_order
 
 
 @functools.cache
@@ -37,7 +38,7 @@ class Storages:
         self._check_type(view)
         if 0 in view.shape:
             return self._graph.constant(np.zeros(view.shape, numpy_type(view.dtype)))
-        axes, whole = memory_order(view), self._whole(view.storage)
+        axes, whole = _moving_axes(view), self._whole(view.storage)
         if not _is_dense(view, axes):
             return whole.reshape([whole.size]).dense().view(view.shape, view.stride, view.offset)
         sizes = [view.shape[axis] for axis in axes]
@@ -51,7 +52,7 @@ class Storages:
         self._check_type(view)
         if 0 in view.shape:
             return
-        axes, total = memory_order(view), len(self._memory[view.storage])
+        axes, total = _moving_axes(view), len(self._memory[view.storage])
         order = axes + [axis for axis in range(len(view.shape)) if axis not in axes]
         block = value.cast(numpy_type(view.dtype)).expand(view.shape).permute(order)
         if block.size < total or not _is_dense(view, axes):
@@ -86,10 +87,9 @@ class Storages:
             raise UnsupportedError("a view of a tensor as another type")
 
 
-def memory_order(view: View) -> list[int]:
-    """The axes that move through memory, outermost first."""
-    axes = [axis for axis, size in enumerate(view.shape) if size > 1 and view.stride[axis]]
-    return sorted(axes, key=lambda axis: -view.stride[axis])
+def _moving_axes(view: View) -> list[int]:
+    """Those that move through memory, outermost first."""
+    return [a for a in memory_order(view.stride) if view.shape[a] > 1 and view.stride[a]]
 
 
 def _is_dense(view: View, axes: list[int]) -> bool:

@@ -43,3 +43,11 @@ def window(memory: np.ndarray, offset: int, shape: Shape, strides: Shape) -> np.
     """A view of dense `memory`. NumPy refuses one that reaches outside it."""
     size = memory.itemsize
     return np.ndarray(shape, memory.dtype, memory, offset * size, [n * size for n in strides])
+
+
+def memory_order(strides: Shape) -> Shape:
+    """The axes from the outermost in memory to the innermost. Those of stride 0 stay in place."""
+    moving = iter(
+        sorted(filter(strides.__getitem__, range(len(strides))), key=lambda a: -strides[a])
+    )
+    return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))

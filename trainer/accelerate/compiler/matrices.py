@@ -1,6 +1,7 @@
 """Products and transposes of float32 matrices, in tiles that stay in registers."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,32 +13,49 @@ from trainer.accelerate.compiler.jit import processor
 from trainer.accelerate.compiler.tasks import Job, Task, shares
 from trainer.accelerate.graph import FLOAT32
 
-_DEPTH = 256  # of the inner dimension at a time, so that a panel of the right operand stays cached
+# Of the inner dimension and of the rows at a time, so that what a block reads stays in the cache.
+_DEPTH, _ROWS = 256, 768
 
 
 def product_jobs(a: np.ndarray, b: np.ndarray, out: np.ndarray, threads: int) -> list[Job]:
-    """out = a @ b. The entries of a row of `b` lie side by side; `a` may have any strides.
+    """out = a @ b. The entries of a row of `b` lie side by side.
 
-    Every entry is summed in the same order, however the rows are shared among threads.
+    `a` is read through tables of offsets, so its rows and its columns may each run over several
+    axes with any strides, as the patches of a convolution do. Every entry is summed in the same
+    order, however the rows are shared among threads.
     """
     lanes, registers = processor()
-    width = lanes * (4 if registers >= 32 else 2)
+    offsets = _offset_tables(a, out.ndim - 2, out.shape[-2])
     jobs = []
     for pieces in _pieces(out.shape, threads, 2):
         job = []
-        for stack, rows in pieces:
-            left, right, result = a[stack][rows], b[stack], out[stack][rows]
-            strides = [*left.strides, right.strides[0], result.strides[0]]
-            for k in range(0, len(right), _DEPTH):
-                depth = min(_DEPTH, len(right) - k)
-                for column in range(0, result.shape[1], width):
-                    columns = min(width, result.shape[1] - column)
-                    for row, count, height in _tiles(len(result), 6 if columns > lanes else 8):
-                        corners = left[row:, k:], right[k:, column:], result[row:, column:]
-                        arguments = [*(x.ctypes.data for x in corners), count, depth, *strides]
-                        job.append(Task(_product(height, columns, k > 0), arguments))
+        for stack, share in pieces:
+            left, right, result = (x[stack].ctypes.data for x in (a, b, out))
+            for rows, inner, columns in itertools.product(
+                _blocks(share, _ROWS),
+                _blocks(range(b.shape[-2]), _DEPTH),
+                _blocks(range(b.shape[-1]), lanes * (4 if registers >= 32 else 2)),
+            ):
+                for first, count, height in _tiles(len(rows), 6 if len(columns) > lanes else 8):
+                    row = rows.start + first
+                    arguments = [
+                        *(left, offsets[0][row:], offsets[1][inner.start :]),
+                        right + inner.start * b.strides[-2] + 4 * columns.start,
+                        result + row * out.strides[-2] + 4 * columns.start,
+                        *(count, len(inner), b.strides[-2], out.strides[-2]),
+                    ]
+                    job.append(Task(_product(height, len(columns), inner.start > 0), arguments))
         jobs.append(job)
     return jobs
+
+
+def _offset_tables(a: np.ndarray, first_axis: int, rows: int) -> list[np.ndarray]:
+    """In bytes: of each row, and of each column within a row."""
+    tables = [np.zeros(1, np.int64), np.zeros(1, np.int64)]
+    for size, stride in zip(a.shape[first_axis:], a.strides[first_axis:], strict=True):
+        which = len(tables[0]) == rows
+        tables[which] = np.add.outer(tables[which], np.arange(size) * stride).ravel()
+    return tables
 
 
 def transpose_jobs(source: np.ndarray, out: np.ndarray, threads: int) -> list[Job]:
@@ -46,7 +64,7 @@ def transpose_jobs(source: np.ndarray, out: np.ndarray, threads: int) -> list[Jo
     for pieces in _pieces(out.shape, threads, lanes):
         job = []
         for stack, rows in pieces:
-            old, new = source[stack][rows], out[stack][rows]
+            old, new = (x[stack][rows.start : rows.stop] for x in (source, out))
             for row, down, height in _tiles(len(new), lanes):
                 for column, across, width in _tiles(new.shape[1], lanes):
                     corners = [x[row:, column:].ctypes.data for x in (old, new)]
@@ -56,15 +74,19 @@ def transpose_jobs(source: np.ndarray, out: np.ndarray, threads: int) -> list[Jo
     return jobs
 
 
-def _pieces(shape: tuple[int, ...], threads: int, unit: int) -> Iterator[list[tuple[Any, slice]]]:
+def _pieces(shape: tuple[int, ...], threads: int, unit: int) -> Iterator[list[tuple[Any, range]]]:
     """For each thread: whole matrices of the stack if they divide evenly, or else rows of each."""
     stack = list(np.ndindex(shape[:-2]))
     if len(stack) % threads == 0:
         for share in shares(len(stack), threads):
-            yield [(stack[number], slice(None)) for number in share]
+            yield [(stack[number], range(shape[-2])) for number in share]
     else:
         for share in shares(shape[-2], threads, unit):
-            yield [(index, slice(share.start, share.stop)) for index in stack]
+            yield [(index, share) for index in stack]
+
+
+def _blocks(whole: range, most: int) -> list[range]:
+    return [whole[start : start + most] for start in range(0, len(whole), most)]
 
 
 def _tiles(size: int, most: int) -> Iterator[tuple[int, int, int]]:
@@ -76,27 +98,22 @@ def _tiles(size: int, most: int) -> Iterator[tuple[int, int, int]]:
 @functools.cache
 def _product(height: int, width: int, adds: bool) -> Kernel:
     f = Function()
-    a, b, out, count, depth, a_row, a_column, b_row, out_row = f.arguments(
-        ["ptr"] * 3 + ["i64"] * 6
-    )
+    a, rows, columns, b, out, count, depth, b_row, out_row = f.arguments(["ptr"] * 5 + ["i64"] * 4)
+
+    def offset(table: str, index: Any) -> str:
+        return f.emit(f"load i64, ptr {f.moved(table, 'i64', index)}")
 
     def tile(number: Any, _: Any) -> None:
-        rows = [
-            f.emit(f"add i64 {f.emit(f'mul i64 {number}, {height}')}, {n}") for n in range(height)
-        ]
-        lefts = [f.moved(a, "i8", row, a_row) for row in rows]
-        places = [f.moved(out, "i8", row, out_row) for row in rows]
+        first = f.emit(f"mul i64 {number}, {height}")
+        numbers = [f.emit(f"add i64 {first}, {n}") for n in range(height)]
+        lefts = [f.moved(a, "i8", offset(rows, row)) for row in numbers]
+        places = [f.moved(out, "i8", row, out_row) for row in numbers]
 
         def add(k: Any, totals: list[Vector]) -> list[Vector]:
-            right, along = (
-                f.load(f.moved(b, "i8", k, b_row), FLOAT32, width),
-                f.emit(f"mul i64 {k}, {a_column}"),
-            )
+            right, along = f.load(f.moved(b, "i8", k, b_row), FLOAT32, width), offset(columns, k)
             factors = (f.load(f.moved(left, "i8", along), FLOAT32, width, 0) for left in lefts)
-            return [
-                Arithmetic(f).multiply_add(x, right, total)
-                for x, total in zip(factors, totals, strict=True)
-            ]
+            pairs = zip(factors, totals, strict=True)
+            return [Arithmetic(f).multiply_add(x, right, total) for x, total in pairs]
 
         start = [
             f.load(at, FLOAT32, width) if adds else literal(0, FLOAT32, width) for at in places

@@ -28,7 +28,7 @@ class Program:
 
     def __init__(self, graph: Graph, outputs: Mapping[Value, np.ndarray], max_threads: int) -> None:
         self._plan = plan = Plan(graph, outputs)  # it owns memory of which kernels hold addresses
-        self._lists: list[np.ndarray] = []
+        self._tables: list[np.ndarray] = []
         self._results: dict[Any, list[Any]] = {}
         cycles = [self._cycles(step) for step in plan.steps]
         most = max_threads if sum(cycles) >= _GRAPH_CYCLES_FOR_THREADS else 1
@@ -95,12 +95,13 @@ class Program:
         return call
 
     def _words(self, job: Job) -> list[int]:
-        return [
-            word
-            for kernel, arguments in job
-            for word in (self._addresses[kernel], len(arguments), *arguments)
-        ]
+        words = []
+        for kernel, arguments in job:
+            self._tables += [x for x in arguments if type(x) is np.ndarray]
+            words += [self._addresses[kernel], len(arguments)]
+            words += [x.ctypes.data if type(x) is np.ndarray else x for x in arguments]
+        return words
 
     def _keep(self, words: list[int]) -> int:
-        self._lists.append(np.array([*words, 0], np.int64))
-        return self._lists[-1].ctypes.data
+        self._tables.append(np.array([*words, 0], np.int64))
+        return self._tables[-1].ctypes.data

@@ -1,14 +1,14 @@
 """The units in which compiled work is handed to threads."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainer.accelerate.compiler.ir import Kernel
 
 
 class Task(NamedTuple):
     kernel: Kernel
-    arguments: list[int]  # addresses and counts
+    arguments: list[Any]  # addresses and counts, and tables, which it gets by address
 
 
 Job = list[Task]  # one thread runs these in order

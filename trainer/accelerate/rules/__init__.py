@@ -1,6 +1,15 @@
 """The table of aten operators, by name. A rule serves every overload and the in-place form."""
 
-from trainer.accelerate.rules import elementwise, indexing, layers, reductions, sources
+# Importing a file adds its rules.
+from trainer.accelerate.rules import (  # noqa: F401
+    convolutions,
+    elementwise,
+    indexing,
+    normalization,
+    products,
+    reductions,
+    sources,
+)
 from trainer.accelerate.rules.table import RULES, Site
 
-__all__ = ["RULES", "Site", "elementwise", "indexing", "layers", "reductions", "sources"]
+__all__ = ["RULES", "Site"]

@@ -6,6 +6,16 @@ from trainer.accelerate.graph import UnsupportedError, Value
 from trainer.accelerate.rules.table import Site, rule
 
 
+def padded(x: Value, axis: int, before: int, size: int) -> Value:
+    """`x` among zeros: `before` of them ahead of it, and as many after as make up `size`."""
+
+    def zeros(count: int) -> Value:
+        return x.graph.value(0, x.dtype).expand((*x.shape[:axis], count, *x.shape[axis + 1 :]))
+
+    parts = zeros(before), x, zeros(size - before - x.shape[axis])
+    return x.graph.concat([part for part in parts if part.size], axis)
+
+
 @rule("cat")
 def _cat(s: Site, parts: list[Value], dim: int = 0) -> Value:
     return s.graph.concat([s.typed(part) for part in parts if part.size], dim)
@@ -36,13 +46,7 @@ def _slice_backward(
     places = range(sizes[dim])[start:end:step]
     if step != 1 or not places:
         raise UnsupportedError("a slice with gaps")
-
-    def zeros(count: int) -> Value:
-        shape = list(sizes)
-        shape[dim] = count
-        return s.typed(0).expand(shape)
-
-    return _cat(s, [zeros(places[0]), g, zeros(sizes[dim] - places[-1] - 1)], dim)
+    return padded(g, dim % len(sizes), places[0], sizes[dim])
 
 
 @rule("select_backward")
