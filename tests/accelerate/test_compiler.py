@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from trainer.accelerate.compiler import loops, matrices, program
 from trainer.accelerate.compiler.jit import Processor
 from trainer.accelerate.recording import Recording
-from trainer.accelerate.replay import Replay
+from trainer.accelerate.replay import compiled_replay
 from trainer.accelerate.strides import reshaped_strides
 
 
 def compiled(fn, threads=1):
     recording = Recording(fn)
     recording.rewind()
-    return Replay(recording, threads)
+    return compiled_replay(recording, threads)
 
 
 @pytest.fixture(params=[(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"])
@@ -174,6 +174,6 @@ def test_a_convolution_and_its_gradients_are_exact(seed):
         return [y.detach(), *torch.autograd.grad(y, given, g)]
 
     replay, expected = compiled(fn, 1 + seed % 3), fn()
-    assert len(replay._calls[-1]._calls) == 1  # no part of it is left to torch
+    assert len(replay.run._calls) == 1  # no part of it is left to torch
     for a, b in zip(replay(), expected, strict=True):
         np.testing.assert_array_equal(a, b)

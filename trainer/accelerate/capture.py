@@ -1,5 +1,6 @@
 """`Captured`: call a torch function through its graph where that is safe, eagerly otherwise."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,11 @@ from absl import logging
 from torch import Tensor
 
 from trainer.accelerate.checking import replay_agrees
+from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import UnsupportedError
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Recording
-from trainer.accelerate.replay import Replay
+from trainer.accelerate.replay import Replay, compiled_replay, cuda_replay
 from trainer.accelerate.watching import Watch
 
 _MAX_GRAPHS = 32
@@ -32,12 +34,21 @@ class Accelerator:
 @dataclasses.dataclass
 class _Graph:
     run_eagerly: Callable[[], Any]  # the function, on `arguments`
-    arguments: list[np.ndarray]
+    arguments: list[Any]  # each is filled by `argument[...] = data`
     replay: Replay | None = None
     program: tuple[Any, ...] = ()
     watch: Watch = dataclasses.field(default_factory=Watch)
     calls: int = 0
     next_check: int = 1
+
+
+class _OnDevice:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __setitem__(self, _: Any, data: Any) -> None:
+        source = data if isinstance(data, Tensor) else torch.from_numpy(np.array(data, order="C"))
+        self._tensor.copy_(source, non_blocking=True)
 
 
 class Captured:
@@ -55,8 +66,8 @@ class Captured:
         self._eager = not accelerator.enabled
         self._graphs: dict[Any, _Graph] = {}
         self._graphs_made = 0
-        if accelerator.enabled and accelerator.device != "cpu":
-            self._fall_back(f"replay serves only the CPU, and the device is {accelerator.device}")
+        if accelerator.enabled and not accelerator.device.startswith(("cpu", "cuda")):
+            self._fall_back(f"replay serves the CPU and CUDA, not {accelerator.device}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._eager:
@@ -75,18 +86,20 @@ class Captured:
         graph.calls += 1
         if graph.calls == graph.next_check:
             graph.next_check += min(graph.calls, _LONGEST_UNCHECKED)
-            recording = Recording(graph.run_eagerly)
-            if problem := self._check(graph, recording):
-                self._fall_back(problem)
-                recording.redo()  # the recorded run stands as this call
-                return map_nest(_to_host, recording.returned)
-            recording.rewind()  # a check leaves no trace, so its timing cannot change a result
+            with DRAWING:
+                recording = Recording(graph.run_eagerly, self._accelerator.device)
+                if problem := self._check(graph, recording):
+                    self._fall_back(problem)
+                    recording.redo()  # the recorded run stands as this call
+                    return map_nest(_to_host, recording.returned)
+                recording.rewind()  # a check leaves no trace, so its timing changes no result
         assert graph.replay is not None
         return graph.replay()
 
     def _call_eagerly(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_nest(self._to_tensor, (args, kwargs))
-        return map_nest(_to_host, self._fn(*args, **kwargs))
+        with DRAWING if self._accelerator.enabled else contextlib.nullcontext():
+            return map_nest(_to_host, self._fn(*args, **kwargs))
 
     def _to_tensor(self, leaf: Any) -> Any:
         if isinstance(leaf, float):
@@ -105,7 +118,8 @@ class Captured:
             args, kwargs = map_nest(lambda leaf: leaf, tensors)  # the function may edit its dicts
             return self._fn(*args, **kwargs)
 
-        return _Graph(run_eagerly, [x.numpy() for x in leaves(tensors) if isinstance(x, Tensor)])
+        given = (x for x in leaves(tensors) if isinstance(x, Tensor))
+        return _Graph(run_eagerly, [x.numpy() if x.is_cpu else _OnDevice(x) for x in given])
 
     def _check(self, graph: _Graph, recording: Recording) -> str | None:
         """Build the graph's replay if it has none. Returns why it cannot be used, if so."""
@@ -119,9 +133,12 @@ class Captured:
             )
         try:
             if graph.replay is None:
-                graph.replay = Replay(recording, self._accelerator.max_threads)
+                on_cpu, threads = recording.device == "cpu", self._accelerator.max_threads
+                graph.replay = (
+                    compiled_replay(recording, threads) if on_cpu else cuda_replay(recording)
+                )
                 graph.program, graph.watch = recording.program(), recording.watch
-            if not replay_agrees(graph.replay, recording, graph.run_eagerly):
+            if not replay_agrees(graph.replay, recording):
                 return f"its replay differs from eager torch at call {graph.calls}"
         except UnsupportedError as error:
             return f"replay does not support {error}"
@@ -148,7 +165,8 @@ def _split(nest: Any, arrays: list[Any]) -> Any:
         arrays.append(nest)
         return float
     if isinstance(nest, Tensor):
-        return _split(nest.detach().numpy(), arrays)
+        arrays.append(data := nest.detach().numpy() if nest.is_cpu else nest.detach())
+        return data.shape, data.dtype
     return nest
 
 

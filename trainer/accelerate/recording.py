@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainer.accelerate import generators
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.watching import Watch
 
@@ -37,7 +38,8 @@ class Call(NamedTuple):
 class Recording:
     """One eager run of `fn`. It has its full effect until `rewind` is called."""
 
-    def __init__(self, fn: Callable[[], Any]) -> None:
+    def __init__(self, fn: Callable[[], Any], device: str = "cpu") -> None:
+        self.fn, self.device = fn, device
         self.calls: list[Call] = []
         self.memory: list[Tensor] = []  # each storage whole; holding it keeps its id unique
         self.before: dict[int, Tensor] = {}  # the contents of storages older than the run
@@ -47,10 +49,10 @@ class Recording:
         self._numbers: dict[int, int] = {}
         self._storages: list[torch.UntypedStorage] = []
 
-        self._generator_before = torch.get_rng_state()
-        with _unvalidated_distributions(), self.watch.watching(), _DataReads(self), _Calls(self):
+        self._generator_before = generators.get_state(device)
+        with unvalidated_distributions(), self.watch.watching(), _DataReads(self), _Calls(self):
             self.returned = fn()
-        self._generator_after = torch.get_rng_state()
+        self._generator_after = generators.get_state(device)
         self.result = self._describe(self.returned, existed=True)
         self.returned = map_nest(_detached_copy, self.returned)
         self.after = {number: self.memory[number].clone() for number in self.before}
@@ -74,23 +76,23 @@ class Recording:
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
-    def _restore(self, contents: dict[int, Tensor], generator: Tensor) -> None:
+    def _restore(self, contents: dict[int, Tensor], generator: list[Tensor]) -> None:
         for number, content in contents.items():
             self.memory[number].copy_(content)
-        torch.set_rng_state(generator)
+        generators.set_state(generator, self.device)
 
     def _describe(self, nest: Any, existed: bool) -> Any:
         return map_nest(lambda x: self._view(x, existed) if isinstance(x, Tensor) else x, nest)
 
     def _view(self, tensor: Tensor, existed: bool) -> View | None:
-        if tensor.layout != torch.strided or tensor.device.type != "cpu":
-            self.refuse("it uses a tensor that is sparse or not on the CPU")
+        if tensor.layout != torch.strided or tensor.device.type != self.device.partition(":")[0]:
+            self.refuse(f"it uses a tensor that is sparse or not on the device {self.device}")
             return None
         storage = tensor.untyped_storage()
         number = self._numbers.setdefault(id(storage), len(self.memory))
         if number == len(self.memory):
             self._storages.append(storage)
-            self.memory.append(torch.empty(0, dtype=tensor.dtype).set_(storage))
+            self.memory.append(tensor.new_empty(0).set_(storage))
             if existed:
                 self.before[number] = self.memory[number].clone()
         offset = int(tensor.storage_offset())
@@ -100,7 +102,7 @@ class Recording:
         if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), torch.from_numpy(...)
             if view := self._view(args[0], existed=False):
                 content = self.memory[view.storage].view(torch.uint8)
-                self.constants[view.storage] = content.numpy().tobytes()
+                self.constants[view.storage] = content.cpu().numpy().tobytes()
             return op(*args, **kwargs)
         if torch.Tag.data_dependent_output in op.tags:
             self.refuse("it reads a tensor's value in Python (.item(), float() or an `if`)")
@@ -153,7 +155,7 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 @contextlib.contextmanager
-def _unvalidated_distributions() -> Iterator[None]:
+def unvalidated_distributions() -> Iterator[None]:
     """torch.distributions validates its arguments by branching on their values."""
     base = torch.distributions.Distribution
     validate = base._validate_args

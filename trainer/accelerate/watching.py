@@ -1,6 +1,8 @@
 """Notice Python state on modules that a graph would freeze."""
 
 import contextlib
+import operator
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,17 +19,22 @@ class Watch:
     def __init__(self) -> None:
         self._found: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
         self._read: set[tuple[int, str]] = set()
-        self._values: list[tuple[dict[str, Any], str, Any]] = []
+        self._holders: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
         self._tensors: list[Tensor] = []
         self._addresses: list[int] = []
         self.assigned: str | None = None  # an attribute that the function itself replaced
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
         def spy(module: nn.Module, name: str) -> Any:
-            if id(module) not in self._found:
-                self._found[id(module)] = module, _attributes(module)
-            self._read.add((id(module), name))
+            if threading.get_ident() == thread:
+                if id(module) not in self._found:
+                    self._found[id(module)] = module, _attributes(module)
+                self._read.add((id(module), name))
             return object.__getattribute__(module, name)
 
         nn.Module.__getattribute__ = spy  # type: ignore[method-assign,assignment]
@@ -52,13 +59,16 @@ class Watch:
                 self._tensors.append(value)
             for holder in (vars(module), module._buffers, module._parameters, module._modules):
                 if name in holder and isinstance(value, (*_PLAIN, Tensor, nn.Module)):
-                    self._values.append((holder, name, value))
+                    self._holders.append(holder)
+                    self._names.append(name)
+                    self._values.append(value)
 
     def change(self) -> str | None:
         """What is no longer as the function found it, if anything. Runs before every replay."""
-        for holder, name, value in self._values:
-            if holder.get(name) is not value and not _same(holder.get(name), value):
-                return f"the attribute '{name}'"
+        if any(map(operator.is_not, map(dict.get, self._holders, self._names), self._values)):
+            for holder, name, value in zip(self._holders, self._names, self._values, strict=True):
+                if not _same(holder.get(name), value):
+                    return f"the attribute '{name}'"
         if list(map(torch.Tensor.data_ptr, self._tensors)) != self._addresses:
             return "the memory of a parameter or buffer"
         return None

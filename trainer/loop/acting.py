@@ -18,26 +18,31 @@ class Actor:
         self, policy: Policy, n: int, accelerator: Accelerator, deterministic: bool
     ) -> None:
         self._policy, self._n, self._deterministic = policy, n, deterministic
-        self._device = accelerator.device
 
-        def shared(shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, torch.Tensor]:
+        def mirrored(shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, torch.Tensor]:
+            """On the CPU, the two share their memory."""
             array = np.zeros((n, *shape), dtype)
-            return array, torch.from_numpy(array)
+            return array, torch.from_numpy(array).to(accelerator.device)
 
         needed = [*policy.features.reader.names, MASK]
         layout = policy.spec.observation_layout()
-        self._obs = {name: shared(*layout[name]) for name in layout if name in needed}
-        self.action, self._action = shared(*policy.head.packed.layout)  # as the ring stores it
-        self._packed_array, self._packed = shared(*policy.spec.action_layout())
+        self._obs = {name: mirrored(*layout[name]) for name in layout if name in needed}
+        self.action, self._action = mirrored(*policy.head.packed.layout)  # as the ring stores it
+        self._packed_array, self._packed = mirrored(*policy.spec.action_layout())
+        self._on_cpu = self._action.is_cpu
         self.state = policy.initial_state(n)
         self.captured = Captured(self._act, "Acting", accelerator)
         self._captured_random = Captured(self._act_randomly, "Random acting", accelerator)
 
     def __call__(self, obs: Obs, randomly: bool = False) -> np.ndarray:
         """The packed actions. The next call overwrites them."""
-        for name, (array, _) in self._obs.items():
+        for name, (array, tensor) in self._obs.items():
             array[...] = obs[name]
+            if not self._on_cpu:
+                tensor.copy_(torch.from_numpy(array))
         self._captured_random() if randomly else self.captured()
+        if not self._on_cpu:
+            self.action[...], self._packed_array[...] = self._action.cpu(), self._packed.cpu()
         return self._packed_array
 
     def restart(self, envs: Sequence[int]) -> None:
@@ -60,7 +65,7 @@ class Actor:
         self._publish(self._policy.head.packed.random(self._n, self._inputs().get(MASK)))
 
     def _inputs(self) -> dict[str, Any]:
-        return {name: tensor.to(self._device) for name, (_, tensor) in self._obs.items()}
+        return {name: tensor for name, (_, tensor) in self._obs.items()}
 
     def _publish(self, action: torch.Tensor) -> None:
         self._action.copy_(action)
