@@ -1,73 +1,184 @@
-"""Run the workloads beside Stable-Baselines3, and print the ratios."""
+"""Train each workload beside Stable-Baselines3, SBX and RLtools, and beside its limit."""
 
 import argparse
-import json
+import contextlib
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks import contenders, memory, results
+from benchmarks.processes import Child, Failed, Unavailable, add_interpreter_option
+from benchmarks.results import NAMES, OURS, Entry, Results, Row, digits, figure, ratio_text
+from benchmarks.workloads import NATIVE_SUFFIX, WORKLOADS
+from trainer.run.machine import usable_cores
 
-# Stable-Baselines3 is credited with the best of these; '/1' is one torch thread.
-_SB3_BACKENDS = ("DummyVecEnv", "DummyVecEnv/1", "SubprocVecEnv", "SubprocVecEnv/1")
-
-
-def measure(contender: str, workload: str, backend: str, seconds: float) -> float:
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.contenders",
-        contender,
-        workload,
-        backend,
-        str(seconds),
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{contender} failed on {workload}:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+PEERS = ("sb3", "sbx", "rltools")
+_TRIAL_TURNS = 2
 
 
-def compare(name: str, seconds: float, repeats: int) -> dict[str, list[float]]:
-    """The first round finds the peer's best backend. Later rounds alternate it with ours."""
-    trials = {backend: measure("sb3", name, backend, seconds) for backend in _SB3_BACKENDS}
-    best = max(trials, key=lambda backend: trials[backend])
-    rates = {f"sb3 {best}": [trials[best]]}
-    for repeat in range(repeats):
-        if repeat:
-            rates[f"sb3 {best}"].append(measure("sb3", name, best, seconds))
-        for backend in WORKLOADS[name].backends:
-            rates.setdefault(backend, []).append(measure("ours", name, backend, seconds))
-    return rates
+class _Trainer(Child):
+    """A contender that has warmed up, and waits for its turn."""
+
+    def __init__(self, python: Path | str, contender: str, name: str, variant: str) -> None:
+        super().__init__(python, "benchmarks.contenders", [contender, name, variant])
+        self.variant = variant
+        self.rates: list[float] = []
+        try:
+            self.first = self.read()
+        except BaseException:
+            self.close()
+            raise
+
+    def turn(self, seconds: float) -> float:
+        return self.ask(seconds)["rate"]
+
+    def entry(self) -> Entry:
+        training = self.first["first_steps"] / statistics.median(self.rates)
+        return {
+            "rates": self.rates,
+            "variant": self.variant,
+            "startup_seconds": max(self.first["first_time"] - self.started - training, 0),
+            "peak_megabytes": memory.peak_megabytes(self.pid),
+        }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
-    parser.add_argument("--seconds", type=float, default=4, help="timed for each measurement")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--to", type=Path, help="a JSON file, written as results come in")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
+class _Race:
+    """One workload. Every contender starts alone, and then they take turns."""
+
+    def __init__(self, name: str, options: argparse.Namespace, saved: Results) -> None:
+        self.name, self.options, self.saved = name, options, saved
+        self.rows, self.stack = WORKLOADS[name].rows(name), contextlib.ExitStack()
+
+    def run(self, remembered: Row) -> dict[str, Row]:
+        """Ours has an entry under each row's name, and the peers have theirs."""
+        entries: Row = {}
+        trainers: dict[str, _Trainer] = {}
+        with self.stack:
+            for key in (*self.rows, *self.options.peers):
+                try:
+                    trainers[key] = self._start(key, remembered.get(key, {}).get("variant"))
+                except (Unavailable, Failed) as error:
+                    entries[key] = self.saved.explain(f"{key} on {self.name}", error)
+            for _ in range(self.options.repeats):
+                for key, trainer in list(trainers.items()):
+                    try:
+                        trainer.rates.append(trainer.turn(self.options.seconds))
+                    except Failed as error:
+                        entries[key] = self.saved.explain(f"{key} on {self.name}", error)
+                        del trainers[key]
+            entries |= {key: trainer.entry() for key, trainer in trainers.items()}
+        peers = {peer: entries[peer] for peer in self.options.peers}
+        return {row: {OURS: entries[row]} | peers for row in self.rows}
+
+    def _start(self, key: str, remembered: str | None) -> _Trainer:
+        if key in self.rows:
+            return self._launch(OURS, self.rows[key])
+        workload = WORKLOADS[self.name]
+        if reason := contenders.obstacle(key, workload):
+            raise Unavailable(reason)
+        if key == "rltools":
+            _build(self.name, self.options)
+        variants = contenders.variants(key, workload, usable_cores())
+        candidates = [
+            self._launch(key, variant)
+            for variant in ([remembered] if remembered in variants else variants)
+        ]
+        trials = dict.fromkeys(candidates, 0.0)
+        for candidate in candidates * _TRIAL_TURNS * (len(candidates) > 1):
+            trials[candidate] += candidate.turn(self.options.seconds / 4)
+        best, *others = sorted(trials, key=lambda candidate: -trials[candidate])
+        for other in others:
+            other.close()
+        return best
+
+    def _launch(self, contender: str, variant: str) -> _Trainer:
+        pythons = {"sbx": self.options.peers_python, "rltools": self.options.rltools_python}
+        trainer = _Trainer(pythons.get(contender, sys.executable), contender, self.name, variant)
+        self.saved.note_versions(contender, trainer.first["versions"])
+        return self.stack.enter_context(trainer)
+
+
+def _build(name: str, options: argparse.Namespace) -> None:
+    _Trainer(options.rltools_python, "rltools", name, "build").close()
+
+
+def _build_all(options: argparse.Namespace) -> None:
+    for name in options.workloads:
+        if not contenders.obstacle("rltools", WORKLOADS[name]):
+            print(f"Compiling RLtools for {name}", flush=True)
+            try:
+                _build(name, options)
+            except (Unavailable, Failed) as error:
+                sys.exit(f"RLtools: {error}")
+
+
+def _measure(options: argparse.Namespace, remembered: dict[str, Row], saved: Results) -> None:
+    limits: Row = {}
+    if options.limits:
+        with Child(sys.executable, "benchmarks.limits") as child:
+            for name in options.workloads:
+                try:
+                    limits |= child.ask(name)
+                except (Unavailable, Failed) as error:
+                    saved.explain(f"The limit of {name}", Failed(str(error)))
+    for name in options.workloads:
+        for row, entries in _Race(name, options, saved).run(remembered.get(name, {})).items():
+            saved.add(row, entries | ({"limit": limits[row]} if row in limits else {}))
+            found = (f"{NAMES[k]} {figure(entries, k)}" for k in entries)
+            print(f"{row}: {', '.join(found)}", file=sys.stderr, flush=True)
+
+
+def report(rows: dict[str, Row]) -> str:
+    def speed(name: str, row: Row) -> list[str]:
+        peers = [text for peer in PEERS for text in (figure(row, peer), ratio_text(row, peer))]
+        share = results.ratio(row, "limit")
+        bound = [figure(row, "limit"), f"{share:.0%}" if share else "–"]
+        return [name, figure(row, OURS), *peers, *bound, row.get("sb3", {}).get("variant", "–")]
+
+    def costs(entry: Entry) -> str:
+        if "rates" not in entry:
+            return "–"
+        size = entry["peak_megabytes"]
+        return f"{entry['startup_seconds']:.1f} s" + (f", {digits(size)} MB" if size else "")
+
+    everyone = (OURS, *PEERS)
+    header = ["workload", NAMES[OURS], *(text for p in PEERS for text in (NAMES[p], "ratio"))]
+    parts: list[str] = []
+    for is_native, title in enumerate(["Gymnasium's environments", "native ones, for ours alone"]):
+        if lines := [speed(k, row) for k, row in rows.items() if (NATIVE_SUFFIX in k) == is_native]:
+            parts += [f"Environment steps a second on {title}:"]
+            parts += [results.table([*header, "limit", "of the limit", "SB3's best"], lines)]
+    lines = [[name, *(costs(row.get(k, {})) for k in everyone)] for name, row in rows.items()]
+    parts += ["Start-up and peak memory:"]
+    return "\n\n".join([*parts, results.table(["workload", *(NAMES[k] for k in everyone)], lines)])
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
+    results.add_options(parser, seconds=2)
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all; empty for none")
+    add("--no-limits", dest="limits", action="store_false", help="do not measure the limits")
+    add("--backends-from", type=Path, metavar="JSON", help="take each peer's best from this file")
+    add("--build", action="store_true", help="only compile RLtools' configurations")
+    add_interpreter_option(parser, "peers", "SBX")
+    add_interpreter_option(parser, "rltools", "RLtools")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; the choices are {', '.join(WORKLOADS)}")
-
-    results = {}
-    print("| workload | backend | steps/s (range) | SB3 steps/s (range) | SB3's best | ratio |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for name in arguments.workloads or WORKLOADS:
-        results[name] = compare(name, arguments.seconds, arguments.repeats)
-        (peer, theirs), *rows = results[name].items()
-        for backend, rates in rows:
-            ratio = statistics.median(rates) / statistics.median(theirs)
-            cells = [name, backend, _summary(rates), _summary(theirs), peer[4:], f"{ratio:.1f}x"]
-            print(f"| {' | '.join(cells)} |", flush=True)
-        if arguments.to:
-            arguments.to.write_text(json.dumps(results, indent=1))
-
-
-def _summary(rates: list[float]) -> str:
-    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+    options.workloads = list(dict.fromkeys(options.workloads or WORKLOADS))
+    try:
+        earlier = options.backends_from and results.load(options.backends_from, "speed")["rows"]
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if options.build:
+        _build_all(options)
+    else:
+        names = [row for name in options.workloads for row in WORKLOADS[name].rows(name)]
+        results.run(
+            parser, options, "speed", names, lambda s: _measure(options, earlier or {}, s), report
+        )
 
 
 if __name__ == "__main__":

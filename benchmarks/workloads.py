@@ -1,6 +1,10 @@
-"""The speed workloads. Settings have Stable-Baselines3's names, so both sides get the same ones."""
+"""The speed workloads. Settings have Stable-Baselines3's names, so all sides get the same ones."""
 
+import math
 from typing import Any, NamedTuple
+
+DEFAULT, NATIVE = "SubprocVecEnv", "NativeVecEnv"
+NATIVE_SUFFIX = "/native"  # of a row's name
 
 
 class Workload(NamedTuple):
@@ -9,39 +13,54 @@ class Workload(NamedTuple):
     algorithm: str
     settings: dict[str, Any]
     hidden_sizes: tuple[int, ...]
-    chunk: int  # environment steps between readings of the clock; whole rollouts
-    backends: tuple[str, ...] = ("SubprocVecEnv",)
+    chunk: int  # a peer's environment steps between readings of the clock; whole rollouts
+    epoch: int  # and ours, which writes its logs each time
+    backends: tuple[str, ...] = (DEFAULT,)
 
     @property
     def is_atari(self) -> bool:
         return "NoFrameskip" in self.env
 
+    @property
+    def updates_per_step(self) -> float:
+        s = self.settings
+        if self.algorithm == "PPO":
+            rollout = self.n_envs * s["n_steps"]
+            return s["n_epochs"] * math.ceil(rollout / s["batch_size"]) / rollout
+        return s["gradient_steps"] / (s["train_freq"] * self.n_envs)
 
-def _ppo(
+    def rows(self, name: str) -> dict[str, str]:
+        """The name of a row for each of our backends."""
+        return {name + NATIVE_SUFFIX * (backend == NATIVE): backend for backend in self.backends}
+
+
+def ppo(
     env: str, n_envs: int, n_steps: int, batch: int, passes: int, native: bool = False
 ) -> Workload:
     settings = {"n_steps": n_steps, "batch_size": batch, "n_epochs": passes}
-    backends = ("SubprocVecEnv", "NativeVecEnv")[: 1 + native]
-    return Workload(env, n_envs, "PPO", settings, (64, 64), n_envs * n_steps, backends)
+    rollout, backends = n_envs * n_steps, (DEFAULT, NATIVE)[: 1 + native]
+    return Workload(env, n_envs, "PPO", settings, (64, 64), rollout, max(rollout, 8192), backends)
 
 
-def _continuous(algorithm: str, env: str, width: int, batch: int) -> Workload:
-    return Workload(
-        env, 1, algorithm, {"batch_size": batch, "learning_starts": 100}, (width, width), 200
-    )
+def _replay(batch: int, train_freq: int = 1, updates: int = 1) -> dict[str, Any]:
+    sizes = {"batch_size": batch, "train_freq": train_freq, "gradient_steps": updates}
+    return sizes | {"learning_starts": 100, "buffer_size": 1_000_000}
 
 
-_DQN = {"batch_size": 64, "train_freq": 256, "gradient_steps": 128, "learning_starts": 100}
+# At its final rate throughout: a peer skips the network when it explores.
+_DQN = _replay(64, 256, 128) | {"exploration_initial_eps": 0.05, "target_update_interval": 10_000}
 
 WORKLOADS = {
-    "trax_epoch": _ppo("Acrobot-v1", 32, 500, 16_000, 32, native=True),
-    "ppo_acrobot": _ppo("Acrobot-v1", 32, 128, 256, 4, native=True),
-    "ppo_cartpole": _ppo("CartPole-v1", 8, 256, 64, 10),
-    "ppo_pendulum": _ppo("Pendulum-v1", 4, 1024, 256, 2, native=True),
-    "ppo_hopper": _ppo("Hopper-v5", 16, 128, 64, 10),
-    "ppo_pong": _ppo("PongNoFrameskip-v4", 8, 128, 256, 4, native=True)._replace(hidden_sizes=()),
-    "dqn_cartpole": Workload("CartPole-v1", 1, "DQN", _DQN, (256, 256), 1024),
-    "sac_pendulum": _continuous("SAC", "Pendulum-v1", 64, 100),
-    "sac_hopper": _continuous("SAC", "Hopper-v5", 256, 256),
-    "td3_hopper": _continuous("TD3", "Hopper-v5", 256, 256),
+    "trax_epoch": ppo("Acrobot-v1", 32, 500, 16_000, 32, native=True),
+    "ppo_acrobot": ppo("Acrobot-v1", 32, 128, 256, 4, native=True),
+    "ppo_cartpole": ppo("CartPole-v1", 8, 256, 64, 10),
+    "ppo_pendulum": ppo("Pendulum-v1", 4, 1024, 256, 2, native=True),
+    "ppo_hopper": ppo("Hopper-v5", 16, 128, 64, 10)._replace(epoch=4096),
+    "ppo_pong": ppo("PongNoFrameskip-v4", 8, 128, 256, 4, native=True)._replace(
+        hidden_sizes=(), epoch=1024
+    ),
+    "dqn_cartpole": Workload("CartPole-v1", 1, "DQN", _DQN, (256, 256), 256, 1024),
+    "sac_pendulum": Workload("Pendulum-v1", 1, "SAC", _replay(100), (64, 64), 50, 1000),
+    "sac_hopper": Workload("Hopper-v5", 1, "SAC", _replay(256), (256, 256), 20, 150),
+    "td3_hopper": Workload("Hopper-v5", 1, "TD3", _replay(256), (256, 256), 20, 150),
 }
