@@ -76,7 +76,7 @@ def time_loading() -> None:
     """From opening the file to a filled ring, for rows of HalfCheetah's size."""
     print("| format | CPU seconds for 100,000 rows | for 1,000,000 | ratio |")
     print("| --- | --- | --- | --- |")
-    for kind in ("npz", "compressed npz", "hdf5", "Minari"):
+    for kind in ("npz", "compressed npz", "hdf5", "compressed hdf5", "Minari"):
         small, large = (_seconds_to_load(kind, rows) for rows in (100_000, 1_000_000))
         print(f"| {kind} | {small:.2f} | {large:.2f} | {large / small:.1f} |", flush=True)
 
@@ -121,9 +121,10 @@ def _write(kind: str, folder: Path, spec: Any, rows: int, length: int = 1000) ->
     last = np.broadcast_to(np.arange(length) == length - 1, rewards.shape)
     columns = seen[:, :-1], actions, rewards, np.zeros_like(last), last, seen[:, 1:]
     arrays: Any = {k: x.reshape(rows, -1) for k, x in zip(_COLUMNS, columns, strict=True)}
-    if kind == "hdf5":
+    if "hdf5" in kind:
         with h5py.File(folder / "data.hdf5", "w") as file:
-            file.update(arrays)
+            for name, array in arrays.items():
+                file.create_dataset(name, data=array, compression=None if kind == "hdf5" else 1)
         return folder / "data.hdf5"
     (np.savez if kind == "npz" else np.savez_compressed)(folder / "data.npz", **arrays)
     return folder / "data.npz"

@@ -114,7 +114,7 @@ class Data:
                 self._held = hold_out(experience, self._share)
         self.summary = f"{usable.sum():,} transitions"
         if algorithm.setup.clock.offline:
-            self.summary += f" in {ends.sum():,} episodes"
+            self.summary += f" in {ends.sum():,} episode{'s' * int(ends.sum() > 1)}"
         self.summary += f", {len(self._held):,} transitions held out" * bool(self._share)
         self.summary += ", mapped to disk" * experience.on_disk
         logging.info("Read %s: %s.", self._name, self.summary)

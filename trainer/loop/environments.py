@@ -28,14 +28,19 @@ def no_environment() -> NoReturn:
     )
 
 
+def _needs_none(s: Settings) -> bool:
+    """Also where an offline algorithm has neither, so that it is told to bring a dataset."""
+    return s.has_only_data or (not s.has_environment and getattr(s.algorithm, "offline", False))
+
+
 def training_factory(s: Settings) -> EnvFactory:
-    if s.has_only_data:
+    if _needs_none(s):
         return EnvFactory(no_environment)
     return EnvFactory.resolve(s.env_name, s.env_class, s.env_kwargs, s.wrappers, s.env_index_kwarg)
 
 
 def evaluation_factory(s: Settings, first_index: int) -> EnvFactory:
-    if s.has_only_data:
+    if _needs_none(s):
         return EnvFactory(no_environment)
     kwargs = (s.env_kwargs or {}) | (s.eval_env_kwargs or {})
     wrappers = s.wrappers if s.eval_wrappers is None else s.eval_wrappers

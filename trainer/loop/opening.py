@@ -22,6 +22,8 @@ def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConf
     config = EffectiveConfig()
     arguments = vars(s) | {"env_kwargs": s.env_kwargs or {}}
     arguments |= _absolute_paths(s)
+    if s.has_only_data:
+        del arguments["vec_env_class"]  # whose settings would be reported as having no effect
     config.add_call(train_rl, {k: v for k, v in arguments.items() if k != "output_dir"})
     if environment := training_factory(s).configurable():  # also where an id names it
         config.add_fixed(environment)

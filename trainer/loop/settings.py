@@ -65,6 +65,9 @@ class Settings:
             self.best_metric, self.best_mode = HELD_OUT_LOSS, "min"
 
     @property
+    def has_environment(self) -> bool:
+        return bool(self.env_name) or self.env_class is not None
+
+    @property
     def has_only_data(self) -> bool:
-        """Whether there is a dataset and no environment."""
-        return self.dataset is not None and not self.env_name and self.env_class is None
+        return self.dataset is not None and not self.has_environment

@@ -16,7 +16,7 @@ from trainer.experience.datasets.values import Piece
 from trainer.experience.ring import Transitions
 from trainer.run.errors import nearest
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES, _MAX_PIECE_BYTES = 4 << 20, 256 << 20
 _MAX_OPTIONS = 100_000  # of a discrete entry whose space is read from the data
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _OPTIONAL = ("timeouts", "next_observations", "action_masks", "next_action_masks")
@@ -27,7 +27,7 @@ _OTHER_NAMES = {
     "rewards": ("rews", "rew"),
     "terminals": ("dones", "done", "terminated", "terminations"),
     "timeouts": ("truncations", "truncated", "truncateds", "truncs"),
-    "next_observations": ("next_obs", "next_states", "next_state", "obs2"),
+    "next_observations": ("next_obs", "next_states", "next_state", "obs2", "observations_next"),
 }
 
 
@@ -56,7 +56,10 @@ class Arrays(Dataset):
         self.has_masks = "action_masks" in self._arrays
         self._has_next = "next_observations" in roots.values()
         row_bytes = sum(x.dtype.itemsize * math.prod(x.shape[1:]) for x in known.values())
-        self._piece_rows = max(_PIECE_BYTES // row_bytes, 1)
+        # HDF5 decompresses whole chunks, which span more rows the longer the array is.
+        chunk_rows = max((getattr(x, "chunks", None) or [1])[0] for x in known.values())
+        size = min(max(_PIECE_BYTES, chunk_rows * row_bytes), _MAX_PIECE_BYTES)
+        self._piece_rows = max(size // row_bytes, 1)
 
     def spec(self) -> EnvSpec:
         spec = EnvSpec.of(

@@ -9,7 +9,7 @@ from trainer.envs.spaces import Leaf
 from trainer.envs.spec import EnvSpec, allows_an_action
 from trainer.experience.datasets.base import BadDataError
 
-_ROUNDING = 1e-3  # of an action's range, by which it may lie outside
+_SLACK = 1e-3  # of an action's range, by which rounding may have left it outside
 
 
 class Piece(NamedTuple):
@@ -94,7 +94,7 @@ def packed_actions(
                 piece.refuse(~np.take_along_axis(mask, options, 1), "which its mask forbids")
             option += sum(leaf.counts)
         elif not clip:
-            slack = _ROUNDING * np.minimum(high / 2 - low / 2, np.abs(values) + 1)
+            slack = _SLACK * np.where(high < low + 1e30, high - low, 1) + 1e-6 * np.abs(values)
             piece.refuse(
                 (values < low - slack) | (values > high + slack),
                 f"{_outside(leaf)}. If the environment clipped the actions, clip them in the data",
