@@ -1,5 +1,7 @@
 """Check pieces of a dataset's arrays, and convert them to what the ring holds."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +35,7 @@ class Piece(NamedTuple):
         values, found = self.values, self.values.shape[1:]
         if values.dtype.kind not in "biuf":
             raise BadDataError(f"'{self.name}' holds {values.dtype}, not numbers")
-        if found != shape and not np.prod(found) == np.prod(shape) == 1:
+        if found != shape and not math.prod(found) == math.prod(shape) == 1:
             raise BadDataError(f"each row of '{self.name}' has shape {found}, but {expected_by}")
         if values.dtype.kind == "f":
             self.refuse(~np.isfinite(values), "where a finite number is needed")
@@ -110,6 +112,7 @@ def _of_leaf(piece: Piece, leaf: Leaf) -> np.ndarray:
     return piece.shaped(leaf.shape, f"the {leaf.name} space has shape {leaf.shape}")
 
 
+@functools.lru_cache  # printing a space takes longer than checking a short episode
 def _outside(leaf: Leaf) -> str:
     space = leaf.space if leaf.size <= 8 else type(leaf.space).__name__
     return f"which is outside the {leaf.name} space, {' '.join(str(space).split())}"
