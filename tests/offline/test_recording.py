@@ -14,6 +14,7 @@ import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
 from offline.making import ring_of, train_offline, usable
 
 import trainer
@@ -248,6 +249,28 @@ def test_other_data_is_never_overwritten(whole, tmp_path):
         with pytest.raises(trainer.ConfigError, match="--trajectory_dump_dir: .*(holds|is a file)"):
             train(tmp_path / "whole", trajectory_dump_dir=tmp_path / name)
     assert contents(tmp_path) == before
+
+
+def test_what_was_added_through_minari_is_kept(tmp_path):
+    train(tmp_path, n_epochs=1)
+    loaded(tmp_path).storage.update_metadata({"code_permalink": "here"})
+    train(tmp_path, n_epochs=2)
+    dataset = loaded(tmp_path)
+    assert dataset.storage.metadata["code_permalink"] == "here"
+    copy = {k: v for k, v in vars(dataset[0]).items() if k not in ("id", "infos")}
+    dataset.update_dataset_from_buffer([EpisodeBuffer(**copy)])
+    before = plain(tmp_path)
+    with pytest.raises(trainer.ConfigError, match="something else has added"):
+        train(tmp_path)
+    assert plain(tmp_path) == before and before[-1] == before[0]
+
+
+def test_two_recordings_cannot_share_a_folder(tmp_path):
+    def start_another(run):
+        train(tmp_path / "other", trajectory_dump_dir=tmp_path / "dump")
+
+    with pytest.raises(trainer.ConfigError, match="another process is recording"):
+        train(tmp_path, callbacks=[start_another])
 
 
 def test_a_later_format_is_refused(whole, tmp_path):

@@ -1,5 +1,6 @@
 """Training from a dataset: offline with and without an environment, and into a replay."""
 
+import functools
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium import spaces
 from offline.making import OFFLINE, played, saved, tiny, train_offline
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -23,6 +25,7 @@ from trainer.experience.ring import Experience
 from trainer.run.checkpoints import Checkpoints
 
 WALK = {"env_class": envs.Walk}
+LOSS = {"BC": "loss/policy", "CQL": "loss/conservative", "IQL": "loss/actor"}
 
 
 @pytest.fixture
@@ -62,6 +65,33 @@ def test_it_is_captured_and_resumes_exactly(name, discrete, tmp_path, monkeypatc
     assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")
     assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
     assert not list(tmp_path.glob("*/checkpoints/segments/*"))
+
+
+@pytest.mark.parametrize("name", ["BC", "CQL", "IQL"])
+def test_masked_joint_actions_are_captured_and_stay_legal(name, tmp_path, built):
+    """The environment refuses an action that its mask forbids."""
+    seen = spaces.Dict(place=envs.UNIT, colour=spaces.Discrete(3, start=2))
+    taken = spaces.MultiDiscrete([2, 3], start=[1, -1])
+    env = {"env_class": functools.partial(envs.Spaces, seen, taken, "info"), "n_epochs": 1}
+    train(tmp_path / "online", trajectory_dump_dir=tmp_path / "data", accelerate=False, **env)
+    result = train_offline(tmp_path / "run", tmp_path / "data", name, accelerate=True, **env)
+    assert "eval/episode_return" in result.metrics and abs(result.metrics[LOSS[name]]) < 100
+    assert [captured.fallback for captured in built[-1].captured] == [None]
+
+
+def test_hindsight_relabels_recorded_goals(tmp_path):
+    env = {"env_class": trainer.BitFlip, "env_kwargs": {"n_bits": 12}, "n_epochs": 1}
+    train(tmp_path / "online", trajectory_dump_dir=tmp_path / "data", accelerate=False, **env)
+    losses = []
+    for sampler in (trainer.Hindsight, trainer.Uniform):  # which sees only rewards of −1
+        algorithm = tiny("IQL", sampler=sampler, learning_rate=0, gamma=0)
+        folder = tmp_path / sampler.__name__
+        result = train_offline(folder, tmp_path / "data", algorithm=algorithm, **env)
+        losses.append(result.metrics["loss/critic"])
+    assert losses[0] < 0.9 * losses[1]
+    with pytest.raises(trainer.ConfigError, match="Hindsight needs an evaluation environment"):
+        algorithm = tiny("IQL", sampler=trainer.Hindsight)
+        train_offline(tmp_path / "alone", tmp_path / "data", algorithm=algorithm)
 
 
 def test_steps_mean_gradient_steps(data, tmp_path):
@@ -204,12 +234,15 @@ def test_a_prefilled_run_resumes_exactly(name, sampler, tmp_path, monkeypatch):
     assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
 
 
-def test_data_too_large_for_memory_is_mapped(data, tmp_path, monkeypatch, caplog):
+def test_data_too_large_for_memory_is_mapped(data, tmp_path, monkeypatch, caplog, capsys):
     train_offline(tmp_path / "memory", data)
     monkeypatch.setattr(storage, "usable_memory", lambda: 1000)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     with caplog.at_level("INFO", "absl"):
         train_offline(tmp_path / "disk", data)
-    assert "mapped to disk" in caplog.text
+    assert (
+        "mapped to disk" in caplog.text and "Loading the dataset: 100%" in capsys.readouterr().err
+    )
     assert weights(tmp_path / "disk") == weights(tmp_path / "memory")
 
 

@@ -36,7 +36,7 @@ def load(
             yield piece._replace(action=own_form(piece.action))
             bar.update(len(piece.reward))
 
-    seconds = 0.1 if sys.stderr.isatty() else _LOG_SECONDS
+    seconds = 0 if sys.stderr.isatty() else _LOG_SECONDS
     options: Any = {"unit": " rows", "unit_scale": True, "delay": seconds, "mininterval": seconds}
     with tqdm(desc="Loading the dataset", total=dataset.rows, leave=False, **options) as bar:
         experience.fill(pieces(bar), dataset.rows)

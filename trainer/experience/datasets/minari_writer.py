@@ -109,16 +109,19 @@ class MinariWriter:
             raise _refusal(f"another process is recording into {self.folder}") from None
         except OSError as error:
             raise _refusal(f"cannot write in {self.folder} ({error.strerror})") from None
+        found = _read_json(self._data / METADATA)
         if resumed := self.continues(state, run):  # again, now that nobody else can change it
             assert state
             self._id, self._edges, self.steps = state["id"], list(state["edges"]), state["steps"]
-            self.episodes = self._edges[-1]
+            self.episodes, self._metadata = self._edges[-1], found | self._metadata
+            if found["total_episodes"] != found[_NOTES]["episodes"]:
+                raise _refusal(f"something else has added to {self.folder}. Choose a new folder")
         parts = {self._data / _part_name(first) for first in self._edges[:-1]}
         if missing := sorted(path for path in parts if not path.is_file()):
             raise _refusal(f"{missing[0]} is missing. Put it back, or choose a new folder")
         with self._writing():
             # The metadata may never count an episode that the index lacks.
-            if _read_json(self._data / METADATA).get("total_episodes", 0) >= self.episodes:
+            if found.get("total_episodes", 0) >= self.episodes:
                 self._write_metadata()
             self._write_index()
             self._write_metadata()
@@ -187,6 +190,7 @@ class MinariWriter:
 
     def _write_metadata(self) -> None:
         notes = {"format_version": FORMAT_VERSION, "id": self._id, "spec": self._spec.description}
+        notes["episodes"] = self.episodes  # Minari's count grows if someone adds through Minari.
         size = sum(path.stat().st_size for path in self._data.glob("*.hdf5"))
         totals = {"total_episodes": self.episodes, "total_steps": self.steps}
         metadata = self._metadata | totals | {"dataset_size": round(size / 1e6, 1), _NOTES: notes}
