@@ -202,13 +202,15 @@ def _positive(kind: type) -> Callable[[str], Any]:
     return positive_number
 
 
-def add_options(parser: argparse.ArgumentParser, seconds: float) -> None:
+def add_options(parser: argparse.ArgumentParser, seconds: float, peers: Sequence[str] = ()) -> None:
     add = parser.add_argument
     add("--seconds", type=_positive(float), default=seconds, help=f"of a turn (default: {seconds})")
     add("--repeats", type=_positive(int), default=3, help="turns of each contender (default: 3)")
     add("--to", type=Path, metavar="JSON", help="save results as they come, merged into this file")
     add("--compare", type=Path, metavar="JSON", help="show the change from these saved results")
     add("--show", action="store_true", help="measure nothing, and report what --to holds")
+    if peers:
+        add("--peers", nargs="*", choices=peers, default=peers, help="default: all; empty for none")
 
 
 def run(

@@ -157,8 +157,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
-    results.add_options(parser, seconds=2)
-    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all; empty for none")
+    results.add_options(parser, seconds=2, peers=PEERS)
     add("--no-limits", dest="limits", action="store_false", help="do not measure the limits")
     add("--backends-from", type=Path, metavar="JSON", help="take each peer's best from this file")
     add("--build", action="store_true", help="only compile RLtools' configurations")

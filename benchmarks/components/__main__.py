@@ -76,8 +76,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.components", description=__doc__)
     add = parser.add_argument
     add("chosen", nargs="*", help=f"groups ({' '.join(GROUPS)}) or starts of rows; default: all")
-    results.add_options(parser, seconds=0.2)
-    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all; empty for none")
+    results.add_options(parser, seconds=0.2, peers=PEERS)
     add("--compile", action="store_true", help="also try TorchRL's losses under torch.compile")
     add("--cpu-time", action="store_true", help="CPU time on one thread, for a busy machine")
     add_interpreter_option(parser, "peers", "TorchRL")

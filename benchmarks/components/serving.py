@@ -59,7 +59,8 @@ class Server:
         counts = sorted({1, self._options["threads"]}) if uses_torch else [0]
         for way, threads in ((way, threads) for way in ways for threads in counts):
             self._use_threads(threads)
-            ways[way]()  # it may compile
+            for _ in range(getattr(self._side, "WARM_UP_CALLS", {}).get(case.kind, 1)):
+                ways[way]()  # it may compile
             for _ in range(2):
                 trials[way, threads] = calls_per_second(
                     ways[way], seconds * _TRIAL_SHARE, self._clock

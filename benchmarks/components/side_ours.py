@@ -29,6 +29,7 @@ from trainer.run.signals import StopSignal
 
 PACKAGES = ("torch", "llvmlite", "numba")
 OPTIONS: dict[str, Any] = {"threads": 1}
+WARM_UP_CALLS = {"loss": 128}  # calls 1, 2, 4 and so on are checked against eager torch
 _RNG = np.random.default_rng(0)
 
 
