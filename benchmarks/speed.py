@@ -84,7 +84,8 @@ class _Race:
             for variant in ([remembered] if remembered in variants else variants)
         ]
         trials = dict.fromkeys(candidates, 0.0)
-        for candidate in candidates * _TRIAL_TURNS * (len(candidates) > 1):
+        turns = 1 if workload.is_atari else _TRIAL_TURNS  # one rollout there takes seconds
+        for candidate in candidates * turns * (len(candidates) > 1):
             trials[candidate] += candidate.turn(self.options.seconds / 4)
         best, *others = sorted(trials, key=lambda candidate: -trials[candidate])
         for other in others:
