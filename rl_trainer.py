@@ -27,8 +27,11 @@ flags.DEFINE_string("output_dir", None, "the run's folder (default: a new one un
 flags.DEFINE_integer("train_batch_size", None, "number of training environments")
 flags.DEFINE_integer("eval_batch_size", None, "number of evaluation environments")
 flags.DEFINE_string(
-    "vec_env_class", None, "SubprocVecEnv (default), ThreadedVecEnv, DummyVecEnv or NativeVecEnv"
+    "vec_env_class",
+    None,
+    "SubprocVecEnv (default), ThreadedVecEnv, DummyVecEnv, NativeVecEnv or RayVecEnv",
 )
+flags.DEFINE_string("ray_address", None, "a Ray cluster's HOST:PORT, for sweep, tune or RayVecEnv")
 flags.DEFINE_integer("seed", None, "the run's seed (default: 0)")
 flags.DEFINE_string("device", None, "auto (default), cpu, cuda, cuda:N or mps")
 flags.DEFINE_integer("num_threads", None, "threads for the networks (default: chosen by size)")

@@ -36,6 +36,7 @@ _HOMES = {
     "experience.hindsight": ["Hindsight"],
     "envs.vector.subproc": ["SubprocVecEnv"],
     "envs.vector.grouped": ["ThreadedVecEnv", "DummyVecEnv"],
+    "envs.vector.ray_backend": ["RayVecEnv"],
     "envs.native.backend": ["NativeVecEnv"],
     "envs.atari": ["Atari"],
     "envs.bit_flip": ["BitFlip"],

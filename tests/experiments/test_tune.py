@@ -175,7 +175,9 @@ def test_every_default_space_holds_valid_values(algorithm):
     settings = {f"{name}.{parameter}": "0" for parameter in parameters}
     settings |= {"train_rl.algorithm": f"@{name}", "train_rl.n_envs": "8"}
     settings["train_rl.steps_per_epoch"] = "16000"
-    found = Description(settings, [], [], {"algorithm": [c.__name__ for c in algorithm.__mro__]})
+    found = Description(
+        settings, [], [], [], {"algorithm": [c.__name__ for c in algorithm.__mro__]}
+    )
     dimensions = spaces.read_space(default_space(found, 10**6, ()), "")
     assert len(dimensions) >= 2
     for dimension in dimensions:

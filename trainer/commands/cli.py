@@ -14,7 +14,8 @@ from absl import app, flags, logging
 from trainer.run.errors import ConfigError, RunError, suggestion
 from trainer.run.progress import PlainLines
 
-_CONFIG = ("config_file", "config", "output_dir", "seed", "device", "num_threads", "vec_env_class")
+_MACHINE = ("device", "num_threads", "vec_env_class", "ray_address")
+_CONFIG = ("config_file", "config", "output_dir", "seed", *_MACHINE)
 _TRAINING = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "trajectory_dump_dir")
 _EVALUATION = ("eval_batch_size", "checkpoint", "episodes", "video", "trajectory_dump_dir")
 _MANY_RUNS = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "jobs")
@@ -65,7 +66,11 @@ def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
     _set_up_logging()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        has_workers = flags.FLAGS.vec_env_class not in ("DummyVecEnv", "ThreadedVecEnv")
+        has_workers = flags.FLAGS.vec_env_class not in (
+            "DummyVecEnv",
+            "ThreadedVecEnv",
+            "RayVecEnv",
+        )
         if command in ("train", "check", "evaluate") and has_workers:
             from trainer.envs.vector.launching import warm_up
 

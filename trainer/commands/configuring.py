@@ -67,6 +67,9 @@ def configured(
             + "\n  ".join(lost)
             + "\nBind each with --config, or use trainer.train_rl and trainer.load_policy."
         )
+    if flags.ray_address is not None:
+        address = Binding("", "RayVecEnv", "address", flags.ray_address, "--ray_address")
+        statements.bindings.append(address)
     with applied(statements, find_modules=bool(needs)) as found:
         yield found
 

@@ -14,5 +14,5 @@ def main(flags: Any) -> None:
     if flags.seeds is not None and flags.seed is not None:
         raise ConfigError("Give --seeds or --seed, not both.")
     seeds = None if flags.seeds is None else grid.read_seeds(flags.seeds)
-    with Machines(flags.jobs) as machines:
+    with Machines(flags.jobs, flags.ray_address) as machines:
         sweep(machines, statements, folder, grid.read_axes(flags.grid), seeds, flags.index)

@@ -9,5 +9,5 @@ from trainer.experiments.tuning import tune
 
 def main(flags: Any) -> None:
     folder, statements = experiment_folder(flags), read_flags(flags)
-    with Machines(flags.jobs) as machines:
+    with Machines(flags.jobs, flags.ray_address) as machines:
         tune(machines, statements, folder, flags.trials)

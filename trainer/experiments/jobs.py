@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from trainer.run.config.reading import Statements
 
-DONE, FAILED, REFUSED, STOPPED = 0, 1, 2, 143  # as the command line's exit statuses
+DONE, FAILED, REFUSED, KILLED, STOPPED = 0, 1, 2, 137, 143  # as the command line's exit statuses
 ALL_THREADS = 0  # as many as a run takes by default on the machine that runs it
 LOG_FILE = "train.log"
 _DEFAULT_THREAD_LIMIT = 8
@@ -37,6 +37,7 @@ class Description(NamedTuple):
     settings: dict[str, str]  # as config.gin will hold them
     users: list[str]  # those of them that belong to the user's own configurables
     import_paths: list[str]
+    modules: list[str]  # the paths of the user's own, which a cluster needs
     classes: dict[str, list[str]]  # of the algorithm and any curiosity: its name, then its bases'
 
 

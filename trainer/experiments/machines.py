@@ -4,6 +4,8 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
+from trainer.envs.vector import ray_cluster
+from trainer.experiments.cluster import ClusterPool
 from trainer.experiments.jobs import Pool
 from trainer.experiments.local import LocalPool
 from trainer.experiments.scheduling import Scheduler
@@ -15,18 +17,26 @@ from trainer.run.signals import StopSignal
 class Machines(contextlib.ExitStack):
     """Leaving it ends every process that it started. `limit` is the number of jobs at once."""
 
-    def __init__(self, limit: int | None = None) -> None:
+    def __init__(self, limit: int | None = None, ray_address: str | None = None) -> None:
         super().__init__()
         if limit is not None and limit < 1:
             raise ConfigError(f"--jobs must be at least 1, not {limit}.")
-        self._limit = limit
+        if ray_address is not None:
+            ray_cluster.check_reachable(ray_address)
+            ray_cluster.import_ray()
+        self._limit, self._address = limit, ray_address
 
     @functools.cached_property
     def here(self) -> Scheduler:
-        return self._scheduler(LocalPool(self._limit))
+        return self._scheduler(LocalPool(None if self._address else self._limit))
 
     def for_runs(self, recipes: Sequence[Recipe]) -> Scheduler:
-        return self.here
+        """The cluster, if there is one, with the modules that the recipes need."""
+        if self._address is None:
+            return self.here
+        modules = dict.fromkeys(path for recipe in recipes for path in recipe.description.modules)
+        ray = self.enter_context(ray_cluster.connected(self._address, modules))
+        return self._scheduler(ClusterPool(ray, self._limit))
 
     def _scheduler(self, pool: Pool) -> Scheduler:
         self.callback(pool.close)

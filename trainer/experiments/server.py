@@ -20,7 +20,7 @@ import time
 from typing import Any
 
 from trainer.configuring import load_public_names
-from trainer.experiments.jobs import FAILED, STOPPED, Job, Outcome
+from trainer.experiments.jobs import FAILED, KILLED, STOPPED, Job, Outcome
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}  # blocked here; each job takes its own
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -94,9 +94,8 @@ class _Child:
         self._pipe.close()
         self._process.close()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return self._reported or Outcome(
-            STOPPED if code == STOPPED else FAILED, f"Its process {how}."
-        )
+        status = {STOPPED: STOPPED, -signal.SIGKILL: KILLED}.get(code, FAILED)
+        return self._reported or Outcome(status, f"Its process {how}.")
 
 
 def _run(job: Job, pipe: Any, server_pipe: Any) -> None:

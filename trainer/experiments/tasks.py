@@ -12,9 +12,11 @@ from absl import logging as absl_logging
 
 from trainer import training
 from trainer.configuring import applied, unused_bindings
+from trainer.envs.vector.ray_code import own_modules
 from trainer.experiments import jobs
 from trainer.experiments.jobs import Description, Job, Outcome, Rehearsal
 from trainer.loop import opening
+from trainer.loop.environments import training_factory
 from trainer.loop.parts import Parts, algorithm_class
 from trainer.loop.persistence import start_from
 from trainer.loop.settings import Settings
@@ -52,7 +54,7 @@ def perform(job: Job) -> Outcome:
 def _describe(job: Job) -> Description:
     with applied(job.statements) as (s, _):
         algorithm_class(s)
-        return _description(s)
+        return _description(s)._replace(modules=own_modules(training_factory(s)))
 
 
 def _description(s: Settings) -> Description:
@@ -66,7 +68,7 @@ def _description(s: Settings) -> Description:
         for role in ("algorithm", "curiosity")
         if isinstance(found := getattr(s, role, None), type)
     }
-    return Description(config.settings, users, list(s.import_paths), classes)
+    return Description(config.settings, users, list(s.import_paths), [], classes)
 
 
 def _rehearse(job: Job) -> Rehearsal:

@@ -16,7 +16,7 @@ from trainer.loop.settings import Settings
 from trainer.run.config import registry
 from trainer.run.errors import ConfigError, suggestion
 
-_BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv")
+_BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv", "RayVecEnv")
 
 FROM_DATA = "from_data"  # marks the description of a spec that no environment gave
 

@@ -1,0 +1,174 @@
+"""Environments spread over a Ray cluster, several to an actor."""
+
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+import gin
+import numpy as np
+from absl import logging
+
+from trainer.envs.factory import EnvFactory
+from trainer.envs.spec import Obs
+from trainer.envs.vector import ray_cluster
+from trainer.envs.vector.base import Step
+from trainer.envs.vector.buffers import Buffers
+from trainer.envs.vector.group import EnvError, Infos
+from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
+from trainer.envs.vector.ray_code import own_modules
+from trainer.envs.vector.ray_worker import Rows, Worker
+from trainer.run.config import shipping
+from trainer.run.errors import ConfigError
+from trainer.run.settings import Count, Positive, checked
+
+# Training and evaluation take turns, so a worker of each shares one CPU.
+_OPTIONS = {"num_cpus": 0.5, "scheduling_strategy": "SPREAD"}
+_QUIET_SECONDS = 30.0  # of waiting for workers, before saying so
+
+
+@gin.configurable(module="trainer", denylist=["factory", "n_envs"])
+class RayVecEnv(GroupedVecEnv):
+    """For environments whose steps cost more than a trip over the network."""
+
+    @checked
+    def __init__(
+        self,
+        factory: EnvFactory,
+        n_envs: int,
+        address: str | None = None,
+        n_workers: Count | None = None,
+        timeout: Positive | None = 600.0,
+        worker_options: dict | None = None,
+    ) -> None:
+        super().__init__(factory, n_envs)
+        self._timeout, self._cleanup = timeout, contextlib.ExitStack()
+        self._workers: list[Any] = []
+        parcel = _pack(factory)
+        self._ray = self._cleanup.enter_context(_connection(address, factory))
+        try:
+            free = int(self._ray.available_resources().get("CPU", 0))
+            count = min(n_workers or max(free, 1), n_envs)
+            self._indices = [
+                range(n * n_envs // count, (n + 1) * n_envs // count) for n in range(count)
+            ]
+            self._start_workers(count, _OPTIONS | (worker_options or {}))
+            requests = (_request("build", parcel, indices) for indices in self._indices)
+            building = [w.handle.remote(r) for w, r in zip(self._workers, requests, strict=True)]
+            patience = min(_QUIET_SECONDS, timeout or _QUIET_SECONDS)
+            if late := self._ray.wait(building, num_returns=count, timeout=patience)[1]:
+                logging.info("Waiting for %d Ray workers to find room and build.", len(late))
+            self._results(building, timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def n_workers(self) -> int:
+        return len(self._workers)
+
+    def step(self, action: np.ndarray) -> Step:
+        self._buffers.action[...] = action
+        pairs = zip(self._workers, self._rows, strict=True)
+        stepping = [worker.step.remote(rows.action.tobytes()) for worker, rows in pairs]
+        replies = self._results(stepping, self._timeout)
+        infos: Infos = {}
+        for rows, (parts, ended) in zip(self._rows, replies, strict=True):
+            rows.write(parts)
+            infos |= ended
+        return self._buffers.step_with_ends(infos) if infos else self._buffers.plain
+
+    def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
+        restored = super().restore(state, replay)
+        self._fetch()
+        return restored
+
+    def close(self) -> None:
+        workers, self._workers = self._workers, []
+        with self._cleanup:
+            if workers and self._ray.is_initialized():
+                closing = [worker.handle.remote(_request("close")) for worker in workers]
+                self._ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
+                for worker in workers:
+                    self._ray.kill(worker)
+
+    def _start_workers(self, count: int, options: dict[str, Any]) -> None:
+        try:
+            actor = self._ray.remote(**options)(Worker)
+        except (TypeError, ValueError) as error:
+            setting = "RayVecEnv.worker_options"
+            raise ConfigError(f"{setting}: {error}", setting) from None
+        self._workers = [actor.remote() for _ in range(count)]
+
+    def _on_groups(self, method: str, *args: Any) -> list[Any]:
+        request = _request(method, *args)
+        timeout = None if method == "restore" else self._timeout  # which replays whole episodes
+        return self._results([worker.handle.remote(request) for worker in self._workers], timeout)
+
+    def _attach(self) -> Buffers:
+        buffers = Buffers(self.spec, self.n_envs)
+        self._rows = [Rows(buffers, indices) for indices in self._indices]
+        self._on_groups("attach", self.spec.description)
+        self._fetch()
+        return buffers
+
+    def _fetch(self) -> None:
+        for rows, parts in zip(self._rows, self._on_groups("read"), strict=True):
+            rows.write(parts)
+
+    def _results(self, replies: list[Any], timeout: float | None) -> list[Any]:
+        try:
+            results = [pickle.loads(data) for data in self._ray.get(replies, timeout=timeout)]
+        except self._ray.exceptions.RayError as error:
+            raise self._explained(replies, error) from None
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
+
+    def _explained(self, replies: list[Any], error: Exception) -> EnvError:
+        who, what = "An environment", f"was lost with its Ray worker:\n{error}"
+        if isinstance(error, self._ray.exceptions.GetTimeoutError):
+            what = f"did not answer within {self._timeout:g} s (RayVecEnv.timeout)."
+        for (first, *rest), reply in zip(self._indices, replies, strict=True):
+            try:
+                self._ray.get(reply, timeout=0)
+            except self._ray.exceptions.RayError as own:
+                if type(own) is type(error):
+                    who = f"One of environments {first} to {rest[-1]}" if rest else ""
+                    who = who or f"Environment {first}"
+                    break
+        return EnvError(f"{who} ({self._factory.name}) {what}")
+
+
+def _request(method: str, *args: Any) -> bytes:
+    return cloudpickle.dumps((method, args))
+
+
+def _pack(factory: EnvFactory) -> shipping.Parcel:
+    try:
+        if not (parcel := shipping.pack(factory)).needs_main:
+            return parcel
+        reason = "a configurable is defined in the main script, and not in a module"
+    except Exception as error:  # pickling runs the user's code, which may raise anything
+        reason = str(error)
+    raise ConfigError(f"{factory.name} or its arguments cannot be sent to a cluster: {reason}.")
+
+
+@contextlib.contextmanager
+def _connection(address: str | None, factory: EnvFactory) -> Iterator[Any]:
+    """One that is open already is used: the training environments', or the caller's own."""
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        yield ray
+    elif address := address or os.environ.get("RAY_ADDRESS"):
+        with ray_cluster.connected(address, own_modules(factory)) as ray:
+            yield ray
+    else:
+        raise ConfigError(
+            "RayVecEnv needs a running cluster: give --ray_address=HOST:PORT, or bind "
+            "RayVecEnv.address. On one machine, SubprocVecEnv is faster.",
+            "train_rl.vec_env_class",
+        )

@@ -1,0 +1,198 @@
+"""Jobs on a Ray cluster. Each run's folder is mirrored here as it grows, so a run whose node is
+lost starts again from its last checkpoint.
+"""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from absl import logging
+
+from trainer.experiments import jobs, mirror
+from trainer.experiments.host import Host
+from trainer.experiments.jobs import Job, Outcome, cores_for
+from trainer.run.errors import ConfigError, RunError
+from trainer.run.folder import holds_a_run, locked
+
+_MAX_LOSSES = 5  # of one job, or of hosts in a row before they are ready
+_IDLE_SECONDS = 10.0  # that a host keeps its CPUs for a next job
+_QUIET_SECONDS = 30.0  # of waiting for room, before saying so
+_STOPPED = Outcome(jobs.STOPPED, "It was stopped by a signal.")
+
+
+class _Size(NamedTuple):
+    num_cpus: int
+    num_gpus: int
+
+
+@dataclasses.dataclass(eq=False)
+class _Task:
+    job: Job
+    size: _Size
+    stop: bool = False
+    losses: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class _Place:
+    """A host. It is starting, then idle (with no `reply`), or working through a task's `steps`."""
+
+    actor: Any
+    size: _Size
+    reply: Any
+    task: _Task | None = None
+    steps: Any = None
+    since: float = dataclasses.field(default_factory=time.monotonic)
+
+
+class ClusterPool:
+    """A job is given only to a host that is ready, so none waits on a node that never comes."""
+
+    def __init__(self, ray: Any, limit: int | None = None) -> None:
+        self._ray, self._limit, self._host = ray, limit, ray.remote(Host)
+        self._tasks: dict[str, _Task] = {}
+        self._waiting: list[_Task] = []
+        self._places: list[_Place] = []
+        self._ended: list[tuple[str, Outcome]] = []
+        self._nodes: list[int] = []  # their CPUs
+        self._counted_at, self._false_starts, self._has_told = -_IDLE_SECONDS, 0, False
+
+    def has_room(self, threads: int) -> bool:
+        if self._limit:
+            return len(self._tasks) < self._limit
+        needed = self._cores(threads) + sum(task.size.num_cpus for task in self._tasks.values())
+        return not self._tasks or needed <= sum(self._nodes)
+
+    def start(self, job: Job) -> None:
+        devices = [b.value for b in job.statements.bindings if b.name == "train_rl.device"]
+        gpus = sum(str(device).startswith("cuda") for device in devices[-1:])
+        self._tasks[job.name] = task = _Task(job, _Size(self._cores(job.threads), gpus))
+        self._waiting.append(task)
+
+    def stop(self, name: str) -> None:
+        if task := self._tasks.get(name):
+            task.stop = True
+            if task in self._waiting:
+                self._waiting.remove(task)
+                self._end(task, _STOPPED)
+
+    def wait(self, seconds: float) -> list[tuple[str, Outcome]]:
+        self._arrange()
+        places = {place.reply: place for place in self._places if place.reply is not None}
+        if places and not self._ended:
+            self._ray.wait(list(places), timeout=seconds)
+            for reply in self._ray.wait(list(places), num_returns=len(places), timeout=0)[0]:
+                self._take_reply(places[reply])
+        ended, self._ended = self._ended, []
+        return ended
+
+    def close(self) -> None:
+        if cleaning := [place.actor.clean.remote() for place in self._places if place.task]:
+            self._ray.wait(cleaning, num_returns=len(cleaning), timeout=2)
+        for place in list(self._places):
+            self._drop(place)
+
+    def _cores(self, threads: int) -> int:
+        if time.monotonic() - self._counted_at > 2:  # Nodes come and go.
+            alive = (node for node in self._ray.nodes() if node["Alive"])
+            self._nodes = [int(node["Resources"].get("CPU", 0)) for node in alive]
+            self._counted_at = time.monotonic()
+        return cores_for(threads, max([1, *self._nodes]))
+
+    def _arrange(self) -> None:
+        """Give waiting tasks to idle hosts, ask for the hosts that are lacking, free the rest."""
+        spare = sorted((p for p in self._places if not p.task), key=lambda p: p.reply is not None)
+        for task in list(self._waiting):
+            task.size = task.size._replace(num_cpus=self._cores(task.job.threads))
+            if not (place := next((p for p in spare if p.size == task.size), None)):
+                actor = self._host.options(**task.size._asdict()).remote()
+                self._places.append(_Place(actor, task.size, actor.clean.remote()))
+                continue
+            spare.remove(place)
+            if place.reply is None:
+                self._waiting.remove(task)
+                place.task, place.steps = task, self._conduct(place.actor, task)
+                self._advance(place, None)
+            elif not self._has_told and time.monotonic() - place.since > _QUIET_SECONDS:
+                self._has_told = True
+                logging.info("Waiting for room on the cluster: %d CPUs, %d GPUs.", *task.size)
+        for place in spare:
+            if self._waiting or time.monotonic() - place.since > _IDLE_SECONDS:
+                self._drop(place)
+
+    def _conduct(self, actor: Any, task: _Task) -> Generator[Any, Any, Outcome]:
+        """Yields each call to the host, and is sent its result."""
+        job = task.job
+        with contextlib.ExitStack() as held:
+            if job.task == "train":
+                holds_a_run(job.folder)
+                held.enter_context(locked(job.folder))
+            yield actor.prepare.remote(job.name)
+            for batch in mirror.Sender(job.folder).batches() if job.task == "train" else ():
+                yield actor.receive.remote(batch)
+            yield actor.begin.remote(job)
+            while True:
+                changes, outcome = yield actor.report.remote(task.stop)
+                mirror.receive(job.folder, changes if job.task == "train" else ())
+                if outcome:
+                    return outcome
+
+    def _take_reply(self, place: _Place) -> None:
+        try:
+            result = self._ray.get(place.reply)
+        except self._ray.exceptions.RayError as error:
+            self._lose(place, str(error))
+            return
+        if place.task:
+            self._advance(place, result)
+        else:
+            place.reply, place.since, self._false_starts = None, time.monotonic(), 0
+
+    def _advance(self, place: _Place, result: Any) -> None:
+        task = place.task
+        assert task
+        try:
+            place.reply = place.steps.send(result)
+            return
+        except StopIteration as end:
+            outcome = end.value
+        except ConfigError as error:
+            outcome = Outcome(jobs.REFUSED, error.message)
+        except OSError as error:
+            raise RunError(f"Cannot keep a copy of {task.job.folder}: {error}.") from None
+        if outcome.status in (jobs.STOPPED, jobs.KILLED) and not task.stop:  # as a node shuts down
+            self._lose(place, outcome.message)
+            return
+        place.reply, place.task, place.since = None, None, time.monotonic()
+        self._end(task, outcome)
+
+    def _lose(self, place: _Place, cause: str) -> None:
+        self._drop(place)
+        if not (task := place.task):
+            self._false_starts += 1
+            if self._false_starts >= _MAX_LOSSES + len(self._tasks):
+                raise RunError(f"The cluster cannot start a worker:\n{cause}")
+            return
+        task.losses += 1
+        if task.stop:
+            self._end(task, _STOPPED)
+        elif task.losses >= _MAX_LOSSES:
+            self._end(
+                task, Outcome(jobs.FAILED, f"It lost its worker {task.losses} times. {cause}")
+            )
+        else:
+            if task.job.task == "train":
+                logging.warning("%s lost its node or its worker, and starts again.", task.job.name)
+            self._waiting.insert(0, task)
+
+    def _drop(self, place: _Place) -> None:
+        self._places.remove(place)
+        if place.steps:
+            place.steps.close()  # which lets go of the folder
+        self._ray.kill(place.actor)
+
+    def _end(self, task: _Task, outcome: Outcome) -> None:
+        del self._tasks[task.job.name]
+        self._ended.append((task.job.name, outcome))
