@@ -57,8 +57,9 @@ class Guess(gym.Env):
 
 
 @pytest.fixture
-def config(tmp_path):
+def config(tmp_path, monkeypatch):
     """The flag for a tiny config, whose environment is in a module beside it."""
+    monkeypatch.setattr("gin.config._INTERACTIVE_MODE", True)  # tests import that module anew
     (tmp_path / "project").mkdir()
     (tmp_path / "project/lab.py").write_text(MODULE)
     (tmp_path / "project/run.gin").write_text(CONFIG)

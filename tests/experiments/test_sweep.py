@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from support.runs import contents, metrics, start, survivors
 from trainer.experiments.jobs import ALL_THREADS
 from trainer.experiments.local import LocalPool
 from trainer.run.folder import written_settings
+from trainer.run.machine import usable_cores
 
 
 def runs(tmp_path):
@@ -26,7 +28,7 @@ def test_each_run_equals_the_same_run_alone(command, cli, config, tmp_path):
     """The wide network takes several threads when it runs alone."""
     grid = "--grid=PPO.hidden_sizes=[[8], [400, 400]]", "--grid=PPO.activation=['relu']"
     status, out, err = command("sweep", config, "--seeds=0,5", *grid)
-    assert status == 0 and "[4/4]" in out and "several threads" in err
+    assert status == 0 and "[4/4]" in out and ("several threads" in err) == (usable_cores() > 1)
     found = runs(tmp_path)
     assert len({str(metrics(path)) for path in found.values()}) == len(found) == 4
     alone = "--config=PPO.hidden_sizes=[400, 400]", "--config=PPO.activation='relu'", "--seed=5"
@@ -34,6 +36,16 @@ def test_each_run_equals_the_same_run_alone(command, cli, config, tmp_path):
     swept = found["hidden_sizes=400_400,activation=relu,seed=5"]
     assert metrics(swept) == metrics("alone")
     assert (swept / "config.gin").read_text() == (tmp_path / "alone/config.gin").read_text()
+
+
+def test_a_run_gives_up_threads_that_change_nothing(command, cli, config, _server, monkeypatch):
+    monkeypatch.setattr(_server, "cores", 2)
+    wide = "--config=PPO.hidden_sizes = [256, 256]"
+    assert command("sweep", config, wide, "--seeds=0,1")[0] == 0
+    assert cli(config, wide, "--output_dir=alone")[0] == 0
+    (swept,) = Path("out").glob("seed=0*")
+    assert written_settings(swept)["train_rl.num_threads"] == "1"
+    assert metrics(swept) == metrics("alone")
 
 
 def test_references_scopes_and_awkward_text(command, config, tmp_path):
@@ -132,9 +144,16 @@ def test_what_a_callback_leaves_to_the_end_of_the_process_is_done(command, confi
     assert (folder / "notes").read_text() == "xxx" and (folder / "closed").exists()
 
 
+def test_recordings_are_refused_because_runs_would_share_them(command, config, tmp_path):
+    status, _, err = command(
+        "sweep", config, f"--config=train_rl.trajectory_dump_dir='{tmp_path}/d'"
+    )
+    assert status == 2 and "cannot share" in err
+
+
 def test_runs_share_the_cores_by_their_threads():
     pool = LocalPool.__new__(LocalPool)
-    pool._limit, pool._cores, pool._running = None, 12, {"other": 8}
+    pool._limit, pool.cores, pool._running = None, 12, {"other": 8}
     fits = [pool.has_room(n) for n in (1, 4, 5, ALL_THREADS)]
     assert fits == [True, True, False, False]
     pool._running = {}

@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import optuna
 import pytest
 from optuna.storages import JournalStorage, journal
@@ -13,6 +14,7 @@ from support.runs import metrics, start, survivors
 from trainer.experiments import spaces
 from trainer.experiments.default_spaces import default_space
 from trainer.experiments.jobs import Description
+from trainer.experiments.report.comparison import compare
 from trainer.experiments.study import Study
 from trainer.run.config import registry
 from trainer.run.folder import written_settings
@@ -156,6 +158,23 @@ def test_an_algorithm_of_the_users_has_the_default_space_of_its_base(command, co
     assert command("tune", config, *flags, *QUICK, "--trials=1")[0] == 0
     expected = {"linear.start", "Mine.n_steps", "Mine.ent_coef", "Mine.gae_lambda"}
     assert set(trials(tmp_path / "out")[0].params) == expected
+
+
+def test_offline_with_no_environment_through_to_a_report(command, cli, tmp_path):
+    rng = np.random.default_rng(0)
+    seen = rng.normal(size=(400, 2))
+    ends = np.arange(400) % 10 == 9
+    np.savez("d.npz", observations=seen, actions=np.tanh(seen), rewards=seen[:, 0], terminals=ends)
+    flags = [f"dataset = '{tmp_path}/d.npz'", "algorithm = @BC", "total_steps = 20"]
+    flags = [f"--config=train_rl.{flag}" for flag in (*flags, "steps_per_epoch = 10")]
+    status, out, _ = command("tune", *flags, "--config=BC.hidden_sizes=[8]", *QUICK, "--trials=2")
+    found = trials(tmp_path / "out")
+    assert status == 0 and "lowest loss/held_out" in out
+    assert f"The best is trial {min(found, key=lambda trial: trial.value).number}" in out
+    assert set(found[0].params) == {"BC.learning_rate", "BC.batch_size"}
+    (task,), notes = compare([str(tmp_path / "out/trials")])
+    assert (task.name.endswith("d.npz'"), task.unit, notes) == (True, "gradient steps", [])
+    assert [group.iqm for group in task.groups] == sorted(trial.value for trial in found)
 
 
 def classes_of(base):

@@ -56,14 +56,18 @@ class ClusterPool:
         self._waiting: list[_Task] = []
         self._places: list[_Place] = []
         self._ended: list[tuple[str, Outcome]] = []
-        self._nodes: list[int] = []  # their CPUs
+        self._nodes: list[int] = []
         self._counted_at, self._false_starts, self._has_told = -_IDLE_SECONDS, 0, False
+
+    @property
+    def cores(self) -> int:
+        return sum(self._node_cores())
 
     def has_room(self, threads: int) -> bool:
         if self._limit:
             return len(self._tasks) < self._limit
         needed = self._cores(threads) + sum(task.size.num_cpus for task in self._tasks.values())
-        return not self._tasks or needed <= sum(self._nodes)
+        return not self._tasks or needed <= self.cores
 
     def start(self, job: Job) -> None:
         devices = [b.value for b in job.statements.bindings if b.name == "train_rl.device"]
@@ -95,11 +99,14 @@ class ClusterPool:
             self._drop(place)
 
     def _cores(self, threads: int) -> int:
+        return cores_for(threads, max([1, *self._node_cores()]))
+
+    def _node_cores(self) -> list[int]:
         if time.monotonic() - self._counted_at > 2:  # Nodes come and go.
             alive = (node for node in self._ray.nodes() if node["Alive"])
             self._nodes = [int(node["Resources"].get("CPU", 0)) for node in alive]
             self._counted_at = time.monotonic()
-        return cores_for(threads, max([1, *self._nodes]))
+        return self._nodes
 
     def _arrange(self) -> None:
         """Give waiting tasks to idle hosts, ask for the hosts that are lacking, free the rest."""

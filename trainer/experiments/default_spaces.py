@@ -59,6 +59,8 @@ def default_space(found: Description, total_steps: int, pinned: Collection[str])
         merged = {k: v for name in reversed(classes) for k, v in _SPACES.get(name, {}).items()}
         if merged.get("n_steps"):
             merged["n_steps"] = _rollouts_that_fit(merged["n_steps"], settings, total_steps)
+        if literal(settings.get(f"{owner}.bc_alpha")):  # TD3 offline, where it does not explore
+            merged |= {**_OFFLINE, "action_noise": None, "bc_alpha": ("log", 0.3, 10.0)}
         for parameter, values in merged.items():
             name = f"{owner}.{parameter}"
             if values and name in settings and name not in pinned:

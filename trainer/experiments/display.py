@@ -72,13 +72,11 @@ def cause(outcome: Outcome) -> str:
 
 
 def failures(failed: list[tuple[Job, Outcome]], total: int, noun: str = "runs") -> str:
-    """Each by its folder, and the first in full."""
+    """Each by its folder, and one traceback."""
     lines = [f"  {job.folder}: {cause(outcome)}" for job, outcome in failed]
-    first = failed[0][1].message
-    return "\n".join(
-        [f"{len(failed)} of {total} {noun} failed. Each one's output is in its {LOG_FILE}.", *lines]
-        + [f"The first of them:\n{first}"] * ("\n" in first)
-    )
+    longer = [f"In {job.name}: {end.message}" for job, end in failed if "\n" in end.message]
+    heading = f"{len(failed)} of {total} {noun} failed. Each one's output is in its {LOG_FILE}."
+    return "\n".join([heading, *lines, *longer[:1]])
 
 
 def figure(value: float) -> str:

@@ -47,12 +47,16 @@ class Rehearsal(NamedTuple):
     description: Description  # now with the user's networks that only building calls
     total_steps: int = 0
     threads: int = 1
+    same_on_one_thread: bool = False  # it takes threads only for replay, where they change no bit
     depends_on_length: bool = True
     unused: tuple[str, ...] = ()
 
 
 class Pool(Protocol):
     """Runs jobs. While a run trains, its folder on this machine shows how far it is."""
+
+    @property
+    def cores(self) -> int: ...
 
     def has_room(self, threads: int) -> bool: ...
 

@@ -18,7 +18,7 @@ class LocalPool:
 
     def __init__(self, limit: int | None = None) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        self._limit, self._cores = limit, usable_cores()
+        self._limit, self.cores = limit, usable_cores()
         self._running: dict[str, int] = {}  # their cores
         self._ended: list[tuple[str, Outcome]] = []
         self._pipe, other_end = multiprocessing.Pipe()
@@ -33,10 +33,10 @@ class LocalPool:
     def has_room(self, threads: int) -> bool:
         if self._limit:
             return len(self._running) < self._limit
-        return sum(self._running.values()) + cores_for(threads, self._cores) <= self._cores
+        return sum(self._running.values()) + cores_for(threads, self.cores) <= self.cores
 
     def start(self, job: Job) -> None:
-        self._running[job.name] = cores_for(job.threads, self._cores)
+        self._running[job.name] = cores_for(job.threads, self.cores)
         self._exchange(job)
 
     def stop(self, name: str) -> None:

@@ -56,8 +56,6 @@ def _preload() -> None:
     """Everything that each run would otherwise import, or set up, for itself."""
     load_public_names()
     importlib.import_module("trainer.experiments.tasks")
-    with contextlib.suppress(ImportError):
-        importlib.import_module("onnxruntime")
     from numba.core.registry import cpu_target
 
     cpu_target.target_context.refresh()

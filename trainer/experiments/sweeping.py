@@ -55,12 +55,15 @@ def sweep(
     if index is None:
         _check_each_matters(axes, points, [found.description.settings for found in rehearsals])
 
-    runs = []
+    runs, cores = [], scheduler.pool.cores
+    is_crowded = len(recipes) * len(seeds) * jobs.cores_for(jobs.ALL_THREADS, cores) > cores
     for recipe, found in zip(recipes, rehearsals, strict=True):
         for seed in seeds:
             label, description = recipe.point.label(seed), found.description
             path = places.place(label, description, seed, may_extend=not found.depends_on_length)
             job = recipe.job(path, seed, found.threads)
+            if is_crowded and found.same_on_one_thread and "train_rl.num_threads" not in varied:
+                job = recipe.job(path, seed, 1, validation.on_threads(1))
             runs.append(Run(job, description.settings, found.total_steps))
     if index is None and (others := len(places.stored.keys() - places.taken)):
         say(f"{folder} also holds runs that are no part of this sweep ({others}). They are kept.")

@@ -82,11 +82,13 @@ def _rehearse(job: Job) -> Rehearsal:
         algorithm = parts.algorithm
         weights = sum(p.numel() for p in algorithm.parameters() if p.requires_grad)
         rows = getattr(algorithm, "batch_size", None) or parts.cycle_size
-        is_large = torch.get_num_threads() > 1 or weights * rows >= _WORK_FOR_THREADS
+        is_eager_alone = torch.get_num_threads() == 1
+        is_large = not is_eager_alone or weights * rows >= _WORK_FOR_THREADS
         return Rehearsal(
             _description(s),
             parts.clock.total_steps,
             s.num_threads or (jobs.ALL_THREADS if is_large else 1),
+            is_large and is_eager_alone and not s.num_threads,
             algorithm.depends_on_length,
             tuple(unused_bindings(config, s)),
         )

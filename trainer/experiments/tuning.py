@@ -18,7 +18,7 @@ from trainer.experiments.machines import Machines
 from trainer.experiments.records import SEED, Metrics, essentials, literal
 from trainer.experiments.sweeping import Run, train_all
 from trainer.run.archives import write_atomically
-from trainer.run.config.reading import Binding, Statements
+from trainer.run.config.reading import Statements
 from trainer.run.errors import ConfigError, RunError, suggestion
 from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER, locked
 from trainer.run.progress import say
@@ -161,9 +161,8 @@ class _Tuner:
 
     def _job(self, trial: Any, seed: int, parent: Path) -> Job:
         name = f"trial={trial.number:04d},seed={seed}"
-        threads = Binding("", "train_rl", "num_threads", self._threads, "--num_threads")
-        bindings = self._point(trial).bindings
-        return self._base.job(parent / name, seed, self._threads, threads, *bindings)
+        bindings = validation.on_threads(self._threads), *self._point(trial).bindings
+        return self._base.job(parent / name, seed, self._threads, *bindings)
 
     def _shares(self, metrics: Metrics) -> list[tuple[float, float]]:
         return [(steps / self._length, value) for steps, value in metrics.series(self._metric)]

@@ -16,6 +16,10 @@ from trainer.run.errors import ConfigError, RunError
 _DUMP = "train_rl.trajectory_dump_dir"
 
 
+def on_threads(count: int) -> Binding:
+    return Binding("", "train_rl", "num_threads", count, "--num_threads")
+
+
 class Recipe(NamedTuple):
     """A config that applies without error."""
 
@@ -24,6 +28,7 @@ class Recipe(NamedTuple):
     description: Description
 
     def job(self, folder: Path, seed: int, threads: int, *bindings: Binding) -> Job:
+        """`threads` is what the run is expected to take, and sets nothing."""
         seeding = Binding("", "train_rl", "seed", seed, "--seeds")
         statements = self.statements.followed_by(*bindings, seeding)
         return Job(folder.name, "train", statements, folder, threads)
