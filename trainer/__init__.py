@@ -7,6 +7,7 @@ import importlib.util  # which gin's reader of includes uses without importing i
 from typing import Any
 
 import gin
+import gymnasium
 
 from trainer.run.config import reading, registry
 
@@ -28,6 +29,10 @@ _HOMES = {
     "algorithms.iql": ["IQL"],
     "algorithms.on_policy": ["OnPolicy"],
     "algorithms.off_policy": ["OffPolicy"],
+    "curiosity.base": ["Curiosity"],
+    "curiosity.episodic": ["EpisodicCuriosity"],
+    "curiosity.icm": ["ICM"],
+    "curiosity.rnd": ["RND"],
     "networks.optimizer": ["Optimizer"],
     "networks.target": ["Target"],
     "networks.encoders": ["NatureCNN", "ImpalaCNN"],
@@ -40,6 +45,7 @@ _HOMES = {
     "envs.native.backend": ["NativeVecEnv"],
     "envs.atari": ["Atari"],
     "envs.bit_flip": ["BitFlip"],
+    "envs.maze": ["Maze"],
     "envs.wrappers": ["FrameStack", "HideEntries"],
     "run.schedules": ["linear", "exponential"],
     "run.errors": ["ConfigError", "RunError"],
@@ -62,3 +68,11 @@ def __dir__() -> list[str]:
 registry.load_on_demand(lambda name: name in _HOME_OF and __getattr__(name))
 for _folder in (reading.shipped_configs(), reading.shipped_configs() / "tasks"):
     gin.add_config_file_search_path(str(_folder))
+
+gymnasium.register("trainer/Maze-v0", "trainer.envs.maze:Maze", max_episode_steps=150)
+gymnasium.register(
+    "trainer/NoisyTVMaze-v0",
+    "trainer.envs.maze:Maze",
+    max_episode_steps=150,
+    kwargs={"noisy_tv": True},
+)

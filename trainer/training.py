@@ -149,6 +149,8 @@ class _Loop:
         collected = time.perf_counter()
 
         clock.env_steps = parts.experience.collected
+        if parts.exploration:
+            parts.exploration.add_bonus()
         parts.normalization.before_learning()
         metrics = algorithm.learn(parts.experience, clock) or {}
         parts.normalization.after_learning()

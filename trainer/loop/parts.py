@@ -18,6 +18,7 @@ from trainer.loop.callbacks import EarlyStopping, check_metric, make_callbacks
 from trainer.loop.collection import Collector
 from trainer.loop.data import Data, learns_offline
 from trainer.loop.evaluation import Camera, Evaluator
+from trainer.loop.exploration import make_exploration
 from trainer.loop.normalization import Normalization
 from trainer.loop.recording import Recording
 from trainer.loop.settings import DEFAULT_TOTAL_STEPS, Settings
@@ -89,6 +90,7 @@ class Parts:
         if envs := self.envs:
             self.collector = Collector(self.algorithm, envs, self.experience, obs, self.recording)
         self.normalization = Normalization(self.algorithm, self.experience, s.normalize_rewards)
+        self.exploration = make_exploration(s, self.algorithm, self.experience)
         self.evaluator = self._make_evaluator(eval_envs) if eval_envs else None
         self.camera = self._make_camera(cleanup) if eval_envs and s.eval_video else None
 

@@ -104,6 +104,8 @@ class Persistence:
         }
         if parts.recording:
             archives["recording"] = parts.recording.seal()
+        if parts.exploration:
+            archives["curiosity"] = parts.exploration.state_dict()
         facts = dataclasses.asdict(self.standing) | {"clock": dataclasses.asdict(self._parts.clock)}
         try:
             self._checkpoints.save(self.name, facts, archives, self._segments)
@@ -118,7 +120,7 @@ class Persistence:
         return bool(self._checkpoints.names())
 
     def find(self) -> Checkpoint | None:
-        archives = ("policy", "training", "recording")
+        archives = ("policy", "training", "recording", "curiosity")
         return self._checkpoints.newest_whole(archives, segments=True)
 
     def read_standing(self, checkpoint: Checkpoint) -> None:
@@ -147,6 +149,8 @@ class Persistence:
         for segment in checkpoint.read_segments():
             parts.experience.load_segment(segment)
         parts.normalization.load_state_dict(state["normalization"])
+        if parts.exploration and checkpoint.has("curiosity"):
+            parts.exploration.load_state_dict(checkpoint.read("curiosity"))
         parts.algorithm.setup.means.load_state_dict(state["means"])
         for key, callback in _stateful(parts.callbacks).items():
             if key in state["callbacks"]:

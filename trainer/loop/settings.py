@@ -37,6 +37,7 @@ class Settings:
     n_epochs: Count | None = None
     normalize_observations: Annotated[bool, FIXED] = False
     normalize_rewards: Annotated[bool, FIXED] = False
+    curiosity: Annotated[Reference | None, FIXED] = None
 
     eval_every: CountOrZero = 5
     eval_episodes: Count = 10
