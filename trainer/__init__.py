@@ -45,6 +45,7 @@ _HOMES = {
     "envs.native.backend": ["NativeVecEnv"],
     "envs.atari": ["Atari"],
     "envs.bit_flip": ["BitFlip"],
+    "envs.doom": ["Doom"],
     "envs.maze": ["Maze"],
     "envs.wrappers": ["FrameStack", "HideEntries"],
     "run.schedules": ["linear", "exponential"],

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
-from trainer.envs import suites
+from trainer.envs import doom, suites
 from trainer.run.config import registry
 from trainer.run.errors import ConfigError, suggestion
 from trainer.run.references import import_module
@@ -148,6 +148,7 @@ class EnvFactory:
             else:
                 env = self.source(**kwargs)
             _check_is_environment(env, self.name)
+            env = doom.OwnFolder(env) if doom.is_doom(env) else env
             raw = RawEpisode(env) if self.wrappers else None
             env = raw or env
             for wrapper, arguments in self.wrappers:
