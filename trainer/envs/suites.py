@@ -67,6 +67,11 @@ def render(find: Callable[[str], Any]) -> Any:
         return (find("render") or (lambda: None))()
 
 
+def step_limit(find: Callable[[str], Any]) -> int | None:
+    """That of the outermost TimeLimit wrapper, if there is one."""
+    return find("_max_episode_steps")
+
+
 def true_observation_space(env: Any) -> Any:
     """MiniGrid declares its grid as an image, but it holds codes: object, colour and state."""
     space = env.observation_space

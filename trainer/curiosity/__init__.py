@@ -1,0 +1,1 @@
+"""Reward bonuses that draw an on-policy agent to what it has not seen."""

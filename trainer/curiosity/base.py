@@ -1,0 +1,119 @@
+"""What every bonus is, and all that the trainer does for one."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn
+
+import numpy as np
+from torch import nn
+
+from trainer.algorithms.base import Algorithm, Metrics, Setup, Sizes
+from trainer.envs.spec import Obs
+from trainer.networks.encoders import Features
+from trainer.networks.layers import Activation, mlp
+from trainer.networks.observations import Normalizer, Reader
+from trainer.run.errors import ConfigError
+from trainer.run.settings import FIXED, Count, CountOrZero, Scheduled
+
+
+class Steps(NamedTuple):
+    """Steps of a rollout, each [time * env, ...]: arrays, or in `update` a batch of tensors."""
+
+    obs: Obs
+    action: Any
+    next_obs: Obs  # where an episode ended, its final observation
+    first: Any  # of an episode
+    last: Any  # terminated, truncated or skipped
+    skipped: Any  # not a transition: the environment was resetting
+
+    def take(self, rows: np.ndarray) -> "Steps":
+        obs, next_obs = take(self.obs, rows), take(self.next_obs, rows)
+        return Steps(obs, self.action[rows], next_obs, *[flag[rows] for flag in self[3:]])
+
+
+def take(obs: Obs, rows: np.ndarray) -> Obs:
+    return {name: leaf.take(rows, 0) for name, leaf in obs.items()}
+
+
+@dataclasses.dataclass
+class BonusSetup(Setup):
+    """A bonus has a clock of its own, whose gradient steps are not the agent's."""
+
+
+class Curiosity(Algorithm):
+    """Subclasses define `bonus`, and if they have networks `build` and `update`.
+
+    It learns beside the agent, and like an algorithm has checked settings, a captured `update` and
+    `infer`, and state that is found by attribute.
+    """
+
+    scale: Scheduled = 1.0
+    warmup_steps: CountOrZero = 0  # environment steps with no bonus
+    load_from: str | os.PathLike | None = None  # a run whose networks are taken, and frozen
+    learning_rate: Scheduled = 1e-3
+    batch_size: Count = 512
+    hidden_sizes: Sizes = (64,)
+    embedding_size: Annotated[Count, FIXED] = 32
+    activation: Annotated[Activation, FIXED] = "relu"
+    keys: Annotated[Sequence[str | int] | None, FIXED] = None
+
+    # An agent's settings, which as class variables are none of a bonus's.
+    gamma: ClassVar  # type: ignore[misc]
+    critic_hidden_sizes: ClassVar  # type: ignore[misc]
+    share_encoder: ClassVar  # type: ignore[misc]
+    actor_keys: ClassVar  # type: ignore[misc]
+    critic_keys: ClassVar  # type: ignore[misc]
+
+    def build(self) -> None:
+        """Make any networks and optimisers."""
+
+    def bonus(self, steps: Steps) -> np.ndarray:
+        """A number for each step, which the trainer scales. Called once for each rollout."""
+        raise NotImplementedError
+
+    def learn(self, steps: Steps) -> Metrics | None:  # type: ignore[override]
+        """Called after `bonus`. By default, one pass of `update` over the rollout."""
+        rows = (~steps.skipped).nonzero()[0]
+        if len(rows) and type(self).update is not Algorithm.update:
+            size = min(self.batch_size, len(steps.skipped))
+            for batch in np.resize(self.rng.permutation(rows), (-(-len(rows) // size), size)):
+                self.update(steps.take(batch))
+        return None
+
+    def make_embedding(self) -> nn.Sequential:
+        """A new network from observations to [batch, embedding_size]."""
+        features = Features(self.reader, self.encoder)
+        return nn.Sequential(features, *self.make_mlp(features.size, self.embedding_size))
+
+    def make_mlp(self, inputs: int, outputs: int) -> nn.Sequential:
+        sizes = [inputs, *self.hidden_sizes]
+        return nn.Sequential(*mlp(sizes, self.activation), nn.Linear(sizes[-1], outputs))
+
+    def log(self, name: str, value: Any) -> None:
+        self.setup.means.add(f"curiosity/{name}", float(value))
+
+    def refuse(self, reason: str, setting: str | None = None) -> NoReturn:
+        name = type(self).__name__
+        raise ConfigError(
+            f"{name} {reason}.", f"{name}.{setting}" if setting else "train_rl.curiosity"
+        )
+
+    @property
+    def reader(self) -> Reader:
+        """Turns raw observations into floats. Its statistics follow the policy's until frozen."""
+        if "_reader" not in self._modules:
+            normalizer = Normalizer(self.spec, self.setup.normalize_observations)
+            try:
+                self._reader = Reader(self.spec, normalizer, self.keys)
+            except ConfigError as error:
+                problem = error.message.removeprefix("actor_keys or critic_keys: ")
+                self.refuse(f"cannot read the observation: {problem.rstrip('.')}", "keys")
+        return self._reader
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.setup, BonusSetup):
+            name = type(self).__name__
+            message = f"{name} is a bonus, not an algorithm. Write train_rl.curiosity = @{name}."
+            raise ConfigError(message, "train_rl.algorithm")
+        super().__post_init__()
