@@ -35,6 +35,7 @@ flags.DEFINE_string("ray_address", None, "a Ray cluster's HOST:PORT, for sweep, 
 flags.DEFINE_integer("seed", None, "the run's seed (default: 0)")
 flags.DEFINE_string("device", None, "auto (default), cpu, cuda, cuda:N or mps")
 flags.DEFINE_integer("num_threads", None, "threads for the networks (default: chosen by size)")
+flags.DEFINE_boolean("async_mode", None, "collect the next rollout while learning from the last")
 flags.DEFINE_string("init_from", None, "start a new run from this run's weights and normalisers")
 flags.DEFINE_string("trajectory_dump_dir", None, "also write the episodes as a Minari dataset")
 flags.DEFINE_string("checkpoint", "last", "evaluate, export: last, best or an epoch")

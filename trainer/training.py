@@ -142,6 +142,8 @@ class _Loop:
         started = time.perf_counter()
         scheduled = algorithm.set_schedules(clock)
         algorithm.prepare(clock)
+        if parts.overlap:
+            parts.overlap.begin()
         if parts.collector:
             parts.collector.collect(self.stop)
         else:
@@ -152,7 +154,9 @@ class _Loop:
         if parts.exploration:
             parts.exploration.add_bonus()
         parts.normalization.before_learning()
-        metrics = algorithm.learn(parts.experience, clock) or {}
+        metrics = (
+            parts.overlap.run(self.learn, self.collect_ahead) if parts.overlap else self.learn()
+        )
         parts.normalization.after_learning()
 
         for name, value in scheduled.items():
@@ -162,6 +166,13 @@ class _Loop:
         self.reporter.progress.advance(clock.steps)
         self.seconds["collect"] += collected - started
         self.seconds["update"] += time.perf_counter() - collected
+
+    def learn(self) -> dict[str, Any]:
+        return self.parts.algorithm.learn(self.parts.experience, self.parts.clock) or {}
+
+    def collect_ahead(self) -> None:
+        if self.parts.collector and self.parts.clock.steps < self.parts.clock.total_steps:
+            self.parts.collector.collect_ahead(self.stop)
 
     def evaluate(self, interruptible: bool) -> dict[str, float]:
         parts, s, means = self.parts, self.parts.settings, Means()

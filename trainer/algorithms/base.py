@@ -72,6 +72,7 @@ class Setup:
     with_env: Callable[..., Any] | None = None
     clock: Clock = dataclasses.field(default_factory=Clock)
     means: Means = dataclasses.field(default_factory=Means)
+    behaviour: Policy | None = None  # what collected the latest rollout, if not the policy itself
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from trainer.accelerate.nests import map_nest
 from trainer.algorithms.base import Algorithm, Metrics
 from trainer.envs.spec import Obs
 from trainer.experience.ring import Experience
@@ -28,6 +30,9 @@ class Samples(NamedTuple):
     sequences: Sequences | None = None
 
     def take(self, rows: np.ndarray) -> "Samples":
+        if isinstance(self.action, Tensor):
+            index = torch.from_numpy(rows).to(self.action.device, non_blocking=True)
+            return Samples(*map_nest(lambda x: x[index], self[:6]))
         obs = {name: leaf.take(rows, 0) for name, leaf in self.obs.items()}
         return Samples(obs, *[array.take(rows, 0) for array in self[1:6]])
 
@@ -89,6 +94,7 @@ class OnPolicy(Algorithm):
         """One pass in random order; with a `length`, in sequences of that many steps."""
         if not len(rows):
             return
+        samples = self._on_device(samples)
         if length is None:
             yield from map(samples.take, shuffled(rows, size, self.rng))
             return
@@ -118,8 +124,19 @@ class OnPolicy(Algorithm):
             else {}
         )
 
+    def _on_device(self, samples: Samples) -> Samples:
+        """A rollout goes to a GPU once, and stays there for all its passes."""
+        if (device := self.setup.accelerator.device) == "cpu":
+            return samples
+        if getattr(self, "_resident", (None,))[0] is not samples:
+            moved = map_nest(lambda x: torch.as_tensor(x, device=device), samples[:6])
+            self._resident: tuple[Samples, Samples] = samples, Samples(*moved)
+        return self._resident[1]
+
     def _assess(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:
         distribution, value = self.network(obs)
+        if self.setup.behaviour is not None:
+            distribution = self.setup.behaviour(obs)
         return distribution.log_prob(action), value
 
     def _value(self, obs: Obs) -> Tensor:

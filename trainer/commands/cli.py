@@ -16,9 +16,10 @@ from trainer.run.progress import PlainLines
 
 _MACHINE = ("device", "num_threads", "vec_env_class", "ray_address")
 _CONFIG = ("config_file", "config", "output_dir", "seed", *_MACHINE)
-_TRAINING = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "trajectory_dump_dir")
+_RUN = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "async_mode")
+_TRAINING = (*_RUN, "trajectory_dump_dir")
 _EVALUATION = ("eval_batch_size", "checkpoint", "episodes", "video", "trajectory_dump_dir")
-_MANY_RUNS = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "jobs")
+_MANY_RUNS = (*_RUN, "jobs")
 _FLAGS_OF = {
     "train": _TRAINING,
     "check": _TRAINING,

@@ -25,6 +25,7 @@ _PARAMETER_OF = {
     "seed": "seed",
     "device": "device",
     "num_threads": "num_threads",
+    "async_mode": "async_mode",
     "init_from": "init_from",
     "trajectory_dump_dir": "trajectory_dump_dir",
     "episodes": "eval_episodes",

@@ -1,7 +1,7 @@
 """Step the training environments with the policy, into the ring."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import logging
@@ -9,10 +9,12 @@ from absl import logging
 from trainer.algorithms.base import Algorithm
 from trainer.envs.spec import Obs
 from trainer.envs.vector.base import Episode, VecEnv
+from trainer.experience.backlog import Backlog
 from trainer.experience.ring import Experience
 from trainer.loop.acting import Actor
 from trainer.loop.recording import Recording
 from trainer.networks.memory import MEMORY
+from trainer.networks.policy import Policy
 from trainer.run.errors import RunError
 from trainer.run.metrics import Means
 from trainer.run.signals import StopSignal
@@ -34,27 +36,45 @@ class Collector:
         experience: Experience,
         obs: Obs,
         recording: Recording | None = None,
+        policy: Policy | None = None,
     ) -> None:
+        """`policy` acts in place of the algorithm's own."""
+        policy = policy or algorithm.policy
         self._envs, self._experience, self._obs, self._recording = envs, experience, obs, recording
-        self._refresh, self._means = algorithm.policy.head.refresh, algorithm.setup.means
+        self._refresh, self._means = policy.head.refresh, algorithm.setup.means
         self._steps, self._random_until = (
             algorithm.cycle_steps,
             experience.given + algorithm.random_steps / envs.n_envs,
         )
-        self.actor = Actor(algorithm.policy, envs.n_envs, algorithm.setup.accelerator, False)
+        self.actor = Actor(policy, envs.n_envs, algorithm.setup.accelerator, False)
         self.position = 0  # within the cycle, which a signal can interrupt
+        self.backlog = Backlog(self._steps)  # the next cycle, if it is collected ahead
         experience.begin(self._with_memory(obs))
         if recording:
             recording.begin(obs, range(envs.n_envs))
 
     def collect(self, stop: StopSignal) -> None:
         """The rest of one cycle."""
+        self.position += self.backlog.move_to(self._experience)
+        for _ in self._steps_into(self._experience, self.position, stop):
+            self.position += 1
+        self.position = 0
+
+    def collect_ahead(self, stop: StopSignal) -> None:
+        """The next cycle, leaving the ring as it is."""
+        for _ in self._steps_into(self.backlog, 0, stop):
+            pass
+
+    def _steps_into(
+        self, store: Experience | Backlog, first: int, stop: StopSignal
+    ) -> Iterator[None]:
         actor, envs, experience = self.actor, self._envs, self._experience
         has_memory, is_float = MEMORY in actor.state, actor.action.dtype.kind == "f"
-        while self.position < self._steps:
+        random_until = self._random_until - experience.time + first
+        for position in range(first, self._steps):
             stop.check()
-            self._refresh(actor.state, self.position)
-            packed = actor(self._obs, randomly=experience.time < self._random_until)
+            self._refresh(actor.state, position)
+            packed = actor(self._obs, position < random_until)
             if is_float and math.isnan(sum(packed.ravel().tolist())):
                 raise RunError(
                     f"The policy's action became NaN at environment step "
@@ -72,20 +92,22 @@ class Collector:
                 add_episodes(self._means, "train", step.episodes)
             if has_memory:
                 step = step._replace(obs=self._with_memory(step.obs))
-            experience.add(actor.action, step)
-            self.position += 1
-        self.position = 0
+            store.add(actor.action, step)
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "position": self.position,
+            "backlog": self.backlog.state_dict(),
             "policy": self.actor.state,
             "envs": self._envs.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], replay: bool) -> None:
         """After the ring and the recording have been loaded."""
-        self.position = state["position"]
+        if "backlog" in state:
+            self.backlog.load_state_dict(state["backlog"])
+        self.position = state["position"] + self.backlog.move_to(self._experience)
         self.actor.load_state(state["policy"])
         self._obs, restarted = self._envs.restore(state["envs"], replay)
         if restarted:

@@ -20,6 +20,7 @@ from trainer.loop.data import Data, learns_offline
 from trainer.loop.evaluation import Camera, Evaluator
 from trainer.loop.exploration import make_exploration
 from trainer.loop.normalization import Normalization
+from trainer.loop.overlap import Overlap
 from trainer.loop.recording import Recording
 from trainer.loop.settings import DEFAULT_TOTAL_STEPS, Settings
 from trainer.run.errors import ConfigError
@@ -87,8 +88,12 @@ class Parts:
         self.algorithm_state = AlgorithmState(self.algorithm)
         hardware.set_eager_threads(s, self.accelerator, self.algorithm.policy)
         self.collector: Collector | None = None
+        self.overlap = self._make_overlap(cleanup) if s.async_mode else None
         if envs := self.envs:
-            self.collector = Collector(self.algorithm, envs, self.experience, obs, self.recording)
+            policy = self.overlap.policy if self.overlap else None
+            self.collector = Collector(
+                self.algorithm, envs, self.experience, obs, self.recording, policy
+            )
         self.normalization = Normalization(self.algorithm, self.experience, s.normalize_rewards)
         self.exploration = make_exploration(s, self.algorithm, self.experience)
         self.evaluator = self._make_evaluator(eval_envs) if eval_envs else None
@@ -152,6 +157,16 @@ class Parts:
         name = type(self.algorithm).__name__
         recording = Recording(self.settings, self.spec, self.factory, name, self.folder)
         return cleanup.enter_context(contextlib.closing(recording))
+
+    def _make_overlap(self, cleanup: contextlib.ExitStack) -> Overlap:
+        if self.clock.offline:
+            message = "An offline run collects nothing, so --async_mode has nothing to overlap."
+            raise ConfigError(message, "train_rl.async_mode")
+        logging.info(
+            "Collecting overlaps learning, with a policy that is one cycle old. Such a run cannot "
+            "be repeated exactly."
+        )
+        return cleanup.enter_context(contextlib.closing(Overlap(self.algorithm)))
 
     def _make_evaluator(self, envs: VecEnv) -> Evaluator:
         s, spec = self.settings, self._spec_of(envs) if self.envs else envs.spec

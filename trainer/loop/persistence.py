@@ -96,6 +96,7 @@ class Persistence:
                 "algorithm": algorithm,
                 "normalization": parts.normalization.state_dict(),
                 "collector": parts.collector and parts.collector.state_dict(),
+                "overlap": parts.overlap and parts.overlap.state_dict(),
                 "eval_envs": parts.evaluator.envs.own_states() if parts.evaluator else [],
                 "means": parts.algorithm.setup.means.state_dict(),
                 "callbacks": callback_states(parts),
@@ -157,6 +158,8 @@ class Persistence:
                 callback.load_state_dict(state["callbacks"][key])
         if parts.collector:
             parts.collector.load_state_dict(state["collector"], parts.settings.restore_envs)
+        if parts.overlap and state.get("overlap"):
+            parts.overlap.load_state_dict(state["overlap"])
         if parts.evaluator:
             parts.evaluator.envs.load_own_states(state["eval_envs"])
         generators.load_state_dict(state["generators"])

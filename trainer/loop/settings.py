@@ -57,6 +57,7 @@ class Settings:
     callbacks: Sequence[Any] = ()
 
     accelerate: bool = True
+    async_mode: bool = False
     device: str = "auto"
     num_threads: Count | None = None
     import_paths: Sequence[str] = ()

@@ -2,8 +2,6 @@
 
 import abc
 import concurrent.futures
-import queue
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +14,7 @@ from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import Group, Infos
 from trainer.run.errors import ConfigError
+from trainer.run.threads import JobThread
 
 CLOSE_SECONDS = 5.0  # that environments get to close
 
@@ -107,7 +106,7 @@ class ThreadedVecEnv(GroupedVecEnv):
     def __init__(self, factory: EnvFactory, n_envs: int) -> None:
         super().__init__(factory, n_envs)
         self._groups = [Group(factory) for _ in range(n_envs)]
-        self._threads = [_Thread() for _ in range(n_envs)]
+        self._threads = [JobThread() for _ in range(n_envs)]
         try:
             factory.load()
             _results([t.submit(g.build, range(i, i + 1)) for i, (t, g) in enumerate(self._pairs())])
@@ -125,10 +124,10 @@ class ThreadedVecEnv(GroupedVecEnv):
     def close(self) -> None:
         closing = [thread.submit(group.close) for thread, group in self._pairs()]
         while self._threads:
-            self._threads.pop().jobs.put(None)
+            self._threads.pop().close()
         concurrent.futures.wait(closing, CLOSE_SECONDS)
 
-    def _pairs(self) -> list[tuple["_Thread", Group]]:
+    def _pairs(self) -> list[tuple[JobThread, Group]]:
         return list(zip(self._threads, self._groups, strict=False))
 
     def _on_groups(self, method: str, *args: Any) -> list[Any]:
@@ -137,27 +136,6 @@ class ThreadedVecEnv(GroupedVecEnv):
     def _attach(self) -> Buffers:
         self._on_groups("attach", buffers := Buffers(self.spec, self.n_envs))
         return buffers
-
-
-class _Thread(threading.Thread):
-    """Unlike a ThreadPoolExecutor's, it cannot hold the process open from inside a stuck step."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.start()
-
-    def submit(self, fn: Callable[..., Any], *args: Any) -> concurrent.futures.Future:
-        future: concurrent.futures.Future = concurrent.futures.Future()
-        self.jobs.put((future, fn, args))
-        return future
-
-    def run(self) -> None:
-        for future, fn, args in iter(self.jobs.get, None):
-            try:
-                future.set_result(fn(*args))
-            except BaseException as error:
-                future.set_exception(error)
 
 
 def _results(futures: list[concurrent.futures.Future]) -> list[Any]:

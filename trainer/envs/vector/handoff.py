@@ -1,7 +1,9 @@
 """Waiting for a semaphore: briefly awake, because waking a sleeper costs more than a cheap step."""
 
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 _SPIN_SECONDS = 1e-3
@@ -10,6 +12,8 @@ _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class Waiter:
+    may_spin = True
+
     def __init__(self, semaphore: Any) -> None:
         # Only the bound method is kept. Once the Semaphore object is dropped, multiprocessing
         # removes its name from the system, so nothing is left behind even after `kill -9`.
@@ -21,6 +25,8 @@ class Waiter:
         acquire, clock = self._acquire, time.perf_counter
         if acquire(False):
             return True
+        if not Waiter.may_spin:
+            return acquire(True, timeout)
         if self._naps:
             self._naps -= 1
             return acquire(True, timeout)
@@ -33,3 +39,13 @@ class Waiter:
             if acquire(False):
                 self._penalty -= self._penalty > 1
                 return True
+
+
+@contextlib.contextmanager
+def without_spinning() -> Iterator[None]:
+    """A spin holds the GIL, so it must not go on while another thread has work."""
+    Waiter.may_spin = False
+    try:
+        yield
+    finally:
+        Waiter.may_spin = True
