@@ -38,7 +38,8 @@ def _backend(parallel: bool) -> Any:
 
 
 def stepping(stack: ExitStack, parallel: bool, pixels: bool, wrapped: bool) -> Ways:
-    factory = EnvFactory(envs.make, {"pixels": pixels, "clipped": wrapped, "stacked": wrapped})
+    stacking = [(trainer.FrameStack, {"n_frames": cases.FRAMES})] * wrapped
+    factory = EnvFactory(envs.make, {"pixels": pixels, "clipped": wrapped}, stacking)
     vector = stack.enter_context(_backend(parallel)(factory, N_ENVS))
     vector.reset(0)
     shape, dtype = vector.spec.action_layout()

@@ -105,3 +105,11 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "minigrid", None)
     with pytest.raises(trainer.ConfigError, match=r"pip install 'rl-trainer\[minigrid\]'"):
         EnvFactory.resolve("MiniGrid-Unheard-v0")
+
+
+def test_our_frame_stack_equals_gymnasiums():
+    ours = trainer.FrameStack(gym.make("CartPole-v1"), 3)
+    theirs = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 3)
+    assert ours.observation_space == theirs.observation_space
+    seen = [[env.reset(seed=0), *(env.step(n % 2) for n in range(6))] for env in (ours, theirs)]
+    np.testing.assert_equal(*seen)

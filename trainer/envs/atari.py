@@ -6,6 +6,7 @@ import gin
 import gymnasium as gym
 import numpy as np
 
+from trainer.envs.wrappers import FrameStack
 from trainer.run.errors import ConfigError
 from trainer.run.settings import Count, CountOrZero, checked
 
@@ -30,7 +31,7 @@ class Atari(gym.Wrapper):
         env.unwrapped._frameskip = 1  # ALE/*-v5 skips frames itself, but does not pool them
         env = gym.wrappers.AtariPreprocessing(env, noop_max, frame_skip, screen_size)
         env = _Lives(env, terminal_on_life_loss)
-        super().__init__(gym.wrappers.FrameStackObservation(env, frame_stack))
+        super().__init__(FrameStack(env, frame_stack))
         self._clip_reward = clip_reward
 
     def step(self, action: Any) -> Any:

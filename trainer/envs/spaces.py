@@ -1,6 +1,7 @@
 """Any Gymnasium space as flat leaves, and as JSON."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -22,15 +23,15 @@ class Leaf:
     low: np.ndarray  # with the leaf's shape and dtype
     high: np.ndarray
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return self.low.shape
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         return self.low.dtype
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -38,6 +39,10 @@ class Leaf:
     def counts(self) -> list[int]:
         """How many values each entry of a discrete leaf can take."""
         return (self.high.astype(np.int64) - self.low + 1).ravel().tolist()
+
+    @functools.cached_property
+    def is_shifted(self) -> bool:
+        return bool(self.low.any())
 
     def pick(self, nest: Any) -> Any:
         for key in self.path:

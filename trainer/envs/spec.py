@@ -67,9 +67,10 @@ class EnvSpec:
 
     def unpack(self, packed: np.ndarray) -> Any:
         """A sequence with each environment's action, ready for its `step`."""
+        first = self.actions[0]
+        if not first.path and (self.is_discrete or first.shape):
+            return _into_space(packed.reshape(len(packed), *first.shape), first)
         unpacked = self.unpack_leaves(packed)
-        if not self.actions[0].path and (self.is_discrete or self.actions[0].shape):
-            return unpacked[0]
         kinds = [isinstance(leaf.space, spaces.Discrete) for leaf in self.actions]
         return [
             nest_like(
@@ -82,7 +83,8 @@ class EnvSpec:
 
 def _into_space(part: np.ndarray, leaf: Leaf) -> np.ndarray:
     if leaf.kind == "discrete":
-        return (part.astype(np.int64, copy=False) + leaf.low).astype(leaf.dtype, copy=False)
+        shifted = part.astype(np.int64) + leaf.low if leaf.is_shifted else part
+        return shifted.astype(leaf.dtype)
     if part.dtype == leaf.dtype:
         return part.copy()  # the policy has clipped it, in this very type
     part = part if leaf.dtype.kind == "f" else np.rint(part)

@@ -15,7 +15,21 @@ from trainer.run.settings import Count, CountOrZero, checked
 @checked
 def FrameStack(env: Any, n_frames: Count = 4) -> gym.Env:
     """The last `n_frames` observations along a new first axis, oldest first."""
-    return gym.wrappers.FrameStackObservation(env, n_frames)
+    is_box = isinstance(env.observation_space, gym.spaces.Box)
+    return (_BoxStack if is_box else gym.wrappers.FrameStackObservation)(env, n_frames)
+
+
+class _BoxStack(gym.wrappers.FrameStackObservation):
+    """The same, with one copy in place of its general concatenation and deep copy."""
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = self.env.step(action)
+        self.obs_queue.append(observation)
+        return np.array(self.obs_queue, self.observation_space.dtype), *rest
+
+
+def is_frame_stack(layer: Any) -> bool:
+    return type(layer) in (gym.wrappers.FrameStackObservation, _BoxStack)
 
 
 @gin.configurable(module="trainer", denylist=["env"])

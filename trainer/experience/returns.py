@@ -19,6 +19,8 @@ def lambda_returns(
     A termination contributes no future. A truncation, and the last row, contribute V(s[t+1]).
     λ = 0 gives TD(0), λ = 1 gives TD(1), and G − V is the generalised advantage estimate.
     """
+    if lam == 0:  # No step depends on another, so this runs in vector registers.
+        return np.asarray(reward + np.float32(gamma) * next_value * ~terminated, np.float32)
     steps, n_envs = reward.shape
     returns = np.empty((steps, n_envs), np.float32)
     for t in range(steps - 1, -1, -1):

@@ -34,7 +34,7 @@ class Overlap:
         self._acting = _Snapshot(algorithm.policy)
         self.policy = self._acting.network  # the one that collects
         self._behaviour = _Snapshot(self.policy) if isinstance(algorithm, OnPolicy) else None
-        self._setup.behaviour = self._behaviour and self._behaviour.network
+        self._setup.behaviour = self._behaviour.network if self._behaviour else None
         self._taken_at: int | None = None  # the gradient step at which it was copied
 
     def begin(self) -> None:

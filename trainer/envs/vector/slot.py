@@ -22,6 +22,7 @@ from trainer.envs.spec import (
     pick_leaf,
 )
 from trainer.envs.vector.buffers import Buffers
+from trainer.envs.wrappers import is_frame_stack
 from trainer.run.errors import ConfigError
 from trainer.run.seeds import derive_seed
 
@@ -36,7 +37,7 @@ class Slot:
         self._stateful = [layer for layer in self._layers if hasattr(type(layer), "state_dict")]
         self._mask_owner: Any = None
         self._untracked_call = ""  # a method that may have changed what no state_dict holds
-        stacked = any(type(layer) is gym.wrappers.FrameStackObservation for layer in self._layers)
+        stacked = any(map(is_frame_stack, self._layers))
         self.spec = EnvSpec.of(
             suites.true_observation_space(self.env), self.env.action_space, stacked
         )
@@ -197,8 +198,12 @@ class Slot:
         self._write(obs, info, self._obs)
 
     def _write(self, obs: Any, info: Any, rows: Obs, last: bool = False) -> None:
-        for leaf in self.spec.observations:
-            rows[leaf.name][...] = pick_leaf(obs, leaf)
+        whole = self._whole_obs
+        if whole is not None and type(obs) is np.ndarray and obs.shape == whole.shape:
+            rows["observation"][...] = obs
+        else:
+            for leaf in self.spec.observations:
+                rows[leaf.name][...] = pick_leaf(obs, leaf)
         if self.spec.masked:
             rows[MASK][...] = self._mask(info, last)
         elif info and MASK in info and self.spec.choices:
