@@ -79,7 +79,7 @@ def command(cli, _server, monkeypatch, tmp_path):
     """As `cli`, with `tmp_path / 'out'` as the folder. The server has another working folder."""
 
     def pool(limit):
-        _server._limit = limit
+        _server.limit = limit
         return _server
 
     monkeypatch.setattr(machines, "LocalPool", pool)

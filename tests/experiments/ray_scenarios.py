@@ -4,6 +4,7 @@ The nodes cannot see the folder that holds the user's code and the runs.
 """
 
 import os
+import re
 import signal
 import time
 
@@ -82,11 +83,12 @@ def test_ray_vec_env_trains_and_resumes_as_dummy_vec_env_does(cluster, cli, conf
     assert len(processes) == len(nodes) == 2 and words == {"here"}
 
 
-def test_ray_vec_env_names_an_environment_that_dies(cluster, config, tmp_path):
-    flags = "--vec_env_class=RayVecEnv", f"--ray_address={cluster.address}"
-    flags += "--config=Guess.fault = 'die'", "--config=train_rl.eval_every = 0"
-    err = finish(start(config, *flags, cwd=tmp_path), 1)[1]
-    assert "(Guess) was lost with its Ray worker" in err and "error: Environment " in err
+def test_a_sweep_over_ray_vec_env_names_an_environment_that_dies(cluster, config, tmp_path):
+    """The runs stay here. Their workers outnumber the cluster's CPUs."""
+    flags = ["--vec_env_class=RayVecEnv", f"--ray_address={cluster.address}", "--n_envs=3"]
+    flags += ["--config=Guess.fault = 'die'", "--config=RayVecEnv.n_workers = 3"]
+    out, _ = finish(start("sweep", config, *flags, f"--output_dir={tmp_path / 'out'}"), 1)
+    assert re.search(r"FAILED. Environment \d \(Guess\) was lost with its Ray worker", out)
 
 
 def test_tune_on_the_cluster(cluster, config, tmp_path):

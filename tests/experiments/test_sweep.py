@@ -153,7 +153,7 @@ def test_recordings_are_refused_because_runs_would_share_them(command, config, t
 
 def test_runs_share_the_cores_by_their_threads():
     pool = LocalPool.__new__(LocalPool)
-    pool._limit, pool.cores, pool._running = None, 12, {"other": 8}
+    pool.limit, pool.cores, pool._running = None, 12, {"other": 8}
     fits = [pool.has_room(n) for n in (1, 4, 5, ALL_THREADS)]
     assert fits == [True, True, False, False]
     pool._running = {}

@@ -138,6 +138,8 @@ def test_a_killed_study_resumes_without_repeats(command, config, tmp_path):
 
     status, _, err = command("tune", *flags, "--config=PPO.gamma = 0.5")
     assert status == 2 and "PPO.gamma = 0.5 (was 0.99)" in err
+    (out / "study.log").unlink()  # New trials would take the old ones' folders for their own.
+    assert "no study.log" in command("tune", *flags)[2]
 
 
 def test_failed_trials_do_not_end_the_search(command, config):

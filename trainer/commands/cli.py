@@ -119,7 +119,7 @@ def _help(heading: str, ours: dict[str, flags.Flag]) -> str:
                 f"--{other}" for other, alias in ours.items() if _alias_target(alias) == name
             ]
             also = f" (also {', '.join(aliases)})" if aliases else ""
-            lines.append(f"  --{name:<18}{flag.help.splitlines()[0].rstrip(';')}{also}")
+            lines.append(f"  --{name:<20} {flag.help.splitlines()[0].rstrip(';')}{also}")
     return "\n".join(
         [*lines, "", "A flag that is given wins over gin. --helpfull adds absl's own flags."]
     )

@@ -68,9 +68,6 @@ def configured(
             + "\n  ".join(lost)
             + "\nBind each with --config, or use trainer.train_rl and trainer.load_policy."
         )
-    if flags.ray_address is not None:
-        address = Binding("", "RayVecEnv", "address", flags.ray_address, "--ray_address")
-        statements.bindings.append(address)
     with applied(statements, find_modules=bool(needs)) as found:
         yield found
 
@@ -90,4 +87,6 @@ def read_flags(flags: Any, first: Path | None = None) -> Statements:
         if (value := flags[flag].value) is not None:
             value = Reference(value.lstrip("@"), called=False) if flag == "vec_env_class" else value
             statements.bindings.append(Binding("", "train_rl", parameter, value, f"--{flag}"))
+    if (address := flags.ray_address) is not None:
+        statements.bindings.append(Binding("", "RayVecEnv", "address", address, "--ray_address"))
     return statements

@@ -36,7 +36,9 @@ class Display:
     def follow(self, job: Job, length: int) -> Metrics:
         """Count a running job's progress, and return its metrics so far."""
         if job.name not in self._watched:
-            self._watched[job.name] = Metrics(job.folder), length
+            self._watched[job.name] = (metrics := Metrics(job.folder).read()), length
+            if self._bar is not None:  # What a run resumes with says nothing of the speed.
+                self._bar.initial += min(metrics.steps, length)
         return self._watched[job.name][0].read()
 
     def refresh(self) -> None:

@@ -18,7 +18,7 @@ class LocalPool:
 
     def __init__(self, limit: int | None = None) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        self._limit, self.cores = limit, usable_cores()
+        self.limit, self.cores = limit, usable_cores()
         self._running: dict[str, int] = {}  # their cores
         self._ended: list[tuple[str, Outcome]] = []
         self._pipe, other_end = multiprocessing.Pipe()
@@ -31,8 +31,8 @@ class LocalPool:
         other_end.close()
 
     def has_room(self, threads: int) -> bool:
-        if self._limit:
-            return len(self._running) < self._limit
+        if self.limit:
+            return len(self._running) < self.limit
         return sum(self._running.values()) + cores_for(threads, self.cores) <= self.cores
 
     def start(self, job: Job) -> None:

@@ -28,10 +28,15 @@ class Machines(contextlib.ExitStack):
 
     @functools.cached_property
     def here(self) -> Scheduler:
-        return self._scheduler(LocalPool(None if self._address else self._limit))
+        self._local = LocalPool(None if self._address else self._limit)
+        return self._scheduler(self._local)
 
     def for_runs(self, recipes: Sequence[Recipe]) -> Scheduler:
         """The cluster, if there is one, with the modules that the recipes need."""
+        backends = {recipe.description.settings["train_rl.vec_env_class"] for recipe in recipes}
+        if "@RayVecEnv" in backends:  # The cluster is for the environments, and one run fills it.
+            self._local.limit = self._limit or 1
+            return self.here
         if self._address is None:
             return self.here
         modules = dict.fromkeys(path for recipe in recipes for path in recipe.description.modules)
@@ -41,6 +46,7 @@ class Machines(contextlib.ExitStack):
     def _scheduler(self, pool: Pool) -> Scheduler:
         self.callback(pool.close)
         scheduler = Scheduler(pool, self._signal)
+        # A mistake that shows late stops the runs as a signal would, so that they come home saved.
         self.push(lambda kind, *_: scheduler.stop_all() if kind is ConfigError else None)
         return scheduler
 

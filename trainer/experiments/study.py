@@ -41,6 +41,8 @@ class Study:
         self._settings, self._seed = settings, seed
         self._distributions = {d.setting.name: _distribution(d) for d in space}
         self._direction = StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
+        if not (folder / STUDY_FILE).exists() and any(folder.glob("*/trial=*")):
+            raise ConfigError(f"{folder} holds trials but no {STUDY_FILE}. Choose another folder.")
         self._storage = _open_journal(folder / STUDY_FILE)
         self._study = optuna.create_study(
             storage=self._storage,

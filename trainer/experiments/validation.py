@@ -12,7 +12,9 @@ from trainer.experiments.jobs import Description, Job, Rehearsal
 from trainer.experiments.scheduling import Scheduler
 from trainer.run.config.reading import Binding, Statements
 from trainer.run.errors import ConfigError, RunError
+from trainer.run.progress import say
 
+_MANY_POINTS = 20  # which take a while to check
 _DUMP = "train_rl.trajectory_dump_dir"
 
 
@@ -35,6 +37,8 @@ class Recipe(NamedTuple):
 
 
 def describe(scheduler: Scheduler, base: Statements, points: Sequence[Point]) -> list[Recipe]:
+    if len(points) >= _MANY_POINTS:
+        say(f"Checking {len(points):,} configs.")
     configs = [base.followed_by(*point.bindings) for point in points]
     recipes = []
     for point, statements, found in zip(
@@ -55,7 +59,7 @@ def rehearse(scheduler: Scheduler, recipes: Sequence[Recipe], folder: Path) -> l
     found = _try(scheduler, "rehearse", configs, points, folder)
     if built := [rehearsal for rehearsal in found if rehearsal]:
         unused = [name for name in built[0].unused if all(name in one.unused for one in built)]
-        if unused:
+        if unused := [name for name in unused if name != "RayVecEnv.address"]:  # --ray_address
             logging.warning("These bindings have no effect on these runs: %s.", ", ".join(unused))
     return [one or Rehearsal(r.description) for one, r in zip(found, recipes, strict=True)]
 

@@ -1,6 +1,7 @@
 """Environments spread over a Ray cluster, several to an actor."""
 
 import contextlib
+import math
 import os
 import pickle
 import sys
@@ -25,8 +26,16 @@ from trainer.run.config import shipping
 from trainer.run.errors import ConfigError
 from trainer.run.settings import Count, Positive, checked
 
-# Training and evaluation take turns, so a worker of each shares one CPU.
-_OPTIONS = {"num_cpus": 0.5, "scheduling_strategy": "SPREAD"}
+# Past 100 kB, as with a few images, Ray would send a reply through its object store, which is
+# several times slower than in the reply itself.
+_INLINE = dict.fromkeys(
+    ["RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"], str(256 << 20)
+)
+_OPTIONS = {
+    "scheduling_strategy": "SPREAD",
+    "enable_task_events": False,
+    "runtime_env": {"env_vars": _INLINE},
+}
 _QUIET_SECONDS = 30.0  # of waiting for workers, before saying so
 
 
@@ -50,12 +59,14 @@ class RayVecEnv(GroupedVecEnv):
         parcel = _pack(factory)
         self._ray = self._cleanup.enter_context(_connection(address, factory))
         try:
-            free = int(self._ray.available_resources().get("CPU", 0))
-            count = min(n_workers or max(free, 1), n_envs)
+            free = self._ray.available_resources().get("CPU", 0)
+            count = min(n_workers or max(math.ceil(free), 1), n_envs)
+            # At most half of what is free: evaluation's workers take turns on the same cores.
+            share = {"num_cpus": math.floor(min(free / count, 1) * 50) / 100}
             self._indices = [
                 range(n * n_envs // count, (n + 1) * n_envs // count) for n in range(count)
             ]
-            self._start_workers(count, _OPTIONS | (worker_options or {}))
+            self._start_workers(count, _OPTIONS | share | (worker_options or {}))
             requests = (_request("build", parcel, indices) for indices in self._indices)
             building = [w.handle.remote(r) for w, r in zip(self._workers, requests, strict=True)]
             patience = min(_QUIET_SECONDS, timeout or _QUIET_SECONDS)

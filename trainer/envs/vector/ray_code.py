@@ -23,7 +23,8 @@ def own_modules(factory: EnvFactory) -> list[str]:
     entry = getattr(factory.source, "entry_point", None)  # which only a worker imports
     names = [*sys.modules, *([entry.partition(":")[0]] if isinstance(entry, str) else [])]
     folders = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
-    installed = [Path(folder).resolve() for folder in [*folders, site.getusersitepackages()]]
+    installed = [*folders, site.getusersitepackages()]
+    installed += map(os.path.realpath, list(installed))
     found = []
     for name in sorted({name.partition(".")[0] for name in names} - {"trainer", "rl_trainer"}):
         with contextlib.suppress(ImportError, ValueError, AttributeError):
@@ -33,7 +34,7 @@ def own_modules(factory: EnvFactory) -> list[str]:
     return [
         str(path)
         for path in found
-        if not any(map(path.resolve().is_relative_to, installed))
+        if not any(map(path.is_relative_to, installed))
         and not {"site-packages", "dist-packages"} & set(path.parts)
     ]
 

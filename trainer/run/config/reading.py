@@ -80,7 +80,8 @@ class Statements:
             if isinstance(statement, config_parser.BindingStatement):
                 self.unwritten.pop(f"{statement.selector}.{statement.arg_name}", None)
                 binding = Binding(*statement[:4], where)  # type: ignore[call-arg]
-                (self.tuning if binding.name.startswith("tune.") else self.bindings).append(binding)
+                is_tuning = binding.selector == "tune" and binding.parameter
+                (self.tuning if is_tuning else self.bindings).append(binding)
             elif isinstance(statement, config_parser.ImportStatement):
                 self.imports.append(Import(statement.module, where))
             elif isinstance(statement, config_parser.IncludeStatement):
