@@ -179,6 +179,17 @@ def test_offline_with_no_environment_through_to_a_report(command, cli, tmp_path)
     assert [group.iqm for group in task.groups] == sorted(trial.value for trial in found)
 
 
+def test_a_curiosity_bonus_is_searched_beside_the_algorithm(command, config, tmp_path):
+    flags = "--config=train_rl.curiosity = @RND", "--config=train_rl.total_steps = 32"
+    assert command("tune", config, *flags, *QUICK, "--trials=1")[0] == 0
+    (trial,) = trials(tmp_path / "out")
+    assert {name for name in trial.params if name[:4] != "PPO."} == {
+        "RND.scale",
+        "RND.learning_rate",
+    }
+    assert f"RND.scale = {trial.params['RND.scale']}\n" in (tmp_path / "out/best.gin").read_text()
+
+
 def classes_of(base):
     found = (getattr(trainer, name) for name in trainer.__all__)
     return [
