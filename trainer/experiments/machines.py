@@ -33,7 +33,7 @@ class Machines(contextlib.ExitStack):
 
     def for_runs(self, recipes: Sequence[Recipe]) -> Scheduler:
         """The cluster, if there is one, with the modules that the recipes need."""
-        backends = {recipe.description.settings["train_rl.vec_env_class"] for recipe in recipes}
+        backends = {r.description.settings.get("train_rl.vec_env_class") for r in recipes}
         if "@RayVecEnv" in backends:  # The cluster is for the environments, and one run fills it.
             self._local.limit = self._limit or 1
             return self.here

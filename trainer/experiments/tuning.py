@@ -53,7 +53,7 @@ class _Tuner:
         settings = self._base.description.settings
         self._seed, self._metric = int(settings[SEED]), literal(settings["train_rl.best_metric"])
         self._maximize = literal(settings["train_rl.best_mode"]) == "max"
-        if self._metric.startswith("eval/") and settings["train_rl.eval_every"] == "0":
+        if self._metric.startswith("eval/") and settings.get("train_rl.eval_every") == "0":
             raise ConfigError(
                 f"tune compares trials by {self._metric}, but train_rl.eval_every = 0 turns "
                 "evaluation off."
