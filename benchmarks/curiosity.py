@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import io
-import itertools
 import json
 import re
 import tempfile
@@ -32,7 +31,7 @@ AGENTS = {
     "RND": "ppo_rnd_maze",
 }
 TASKS = {False: "trainer/Maze-v0", True: "trainer/NoisyTVMaze-v0"}  # by whether it has a TV
-KINDS = ("nine rooms", "generated", "generated, dead ends")
+NINE, SIX, GENERATED, DEAD_ENDS = "nine rooms", "six rooms", "generated", "generated, dead ends"
 _SOLVED = 0.95  # of an epoch's training episodes; the run then stops
 _TIMED_EPOCHS = 6
 
@@ -47,6 +46,15 @@ class CountingMaze(Maze):
     def _observe(self) -> np.ndarray:
         self.visits[self.cell[0]][self.cell[1]] += 1
         return super()._observe()
+
+
+def _maze(kind: str, seed: int) -> dict[str, Any]:
+    """A generated maze has the run's seed."""
+    if kind == SIX:
+        statements = Statements()
+        statements.add_file("ppo_icm_six_rooms.gin")
+        return {b.parameter: b.value for b in statements.bindings if b.selector == "Maze"}
+    return {} if kind == NINE else {"layout_seed": seed, "dead_ends": kind == DEAD_ENDS}
 
 
 def _counting(env_id: str) -> str:
@@ -69,11 +77,8 @@ def train(agent: str, bindings: list[str], **settings: Any) -> dict[str, float]:
 
 
 def measure(kind: str, tv: bool, agent: str, seed: int, bindings: list[str]) -> dict[str, Any]:
-    """One run's curve, its visits in training, and its final policy's success in 100 episodes.
-
-    A generated maze has the run's seed.
-    """
-    maze = {} if kind == KINDS[0] else {"layout_seed": seed, "dead_ends": kind == KINDS[2]}
+    """One run's curve, its visits in training, and its final policy's success in 100 episodes."""
+    maze = _maze(kind, seed)
     found: dict[str, Any] = {"maze": maze, "curve": []}
 
     def note(run: Any) -> None:
@@ -92,10 +97,13 @@ def measure(kind: str, tv: bool, agent: str, seed: int, bindings: list[str]) -> 
 
 
 def learn(arguments: argparse.Namespace) -> None:
-    plan = {(KINDS[0], tv, agent): arguments.seeds for tv in TASKS for agent in AGENTS}
-    for kind, tv in itertools.product(KINDS[1:], TASKS):
-        # The TV gives plain PPO only noise and a useless action, so it gets the easier version.
-        plan |= {(kind, tv, agent): arguments.mazes for agent in list(AGENTS)[tv:2]}
+    plain, episodic, icm, rnd = AGENTS
+    plan = {(NINE, tv, agent): arguments.seeds for tv in TASKS for agent in AGENTS}
+    plan |= {(NINE, True, agent): arguments.seeds[:1] for agent in (plain, icm, rnd)}
+    plan |= {(GENERATED, False, agent): arguments.mazes for agent in (plain, episodic)}
+    plan |= {(GENERATED, True, episodic): arguments.mazes}
+    plan |= {(DEAD_ENDS, False, episodic): arguments.mazes}
+    plan |= {(SIX, False, agent): arguments.seeds for agent in (plain, icm)}
     arguments.keep.mkdir(parents=True, exist_ok=True)
     print("| maze | TV | agent | success of each run | million steps to 80% |")
     print("| --- | --- | --- | --- | --- |")

@@ -25,7 +25,7 @@ def draw(rows: Rows, folder: Path) -> None:
     for (kind, tv, agent), runs in rows.items():
         if not runs[0]["maze"]:
             shipped.setdefault(_task(kind, tv), {})[agent] = runs[0]
-        elif not tv:
+        elif not tv and "layout_seed" in runs[0]["maze"]:
             generated[f"{agent}\n{kind}"] = {f"seed {r['maze']['layout_seed']}": r for r in runs}
     for name, maps in (("visits", shipped), ("other_mazes", generated)):
         if maps:
@@ -38,8 +38,8 @@ def _task(kind: str, tv: bool) -> str:
 
 def _curves(rows: Rows) -> Figure:
     panels = list(dict.fromkeys(key[:2] for key in rows))
-    figure = Figure((10, 1.2 * len(panels) + 0.4), layout="constrained")
-    grid = figure.subplots(len(panels) // 2, 2, sharex=True, sharey=True, squeeze=False)
+    figure = Figure((10, 1.15 * len(panels) + 0.4), layout="constrained")
+    grid = figure.subplots(-(-len(panels) // 2), 2, sharex=True, sharey=True, squeeze=False)
     lines = {}
     for (kind, tv, agent), runs in rows.items():
         axes = grid.flat[panels.index((kind, tv))]

@@ -22,7 +22,7 @@ from trainer.run.settings import FIXED, Count, CountOrZero, Fraction, Range, Sch
 
 _HISTORY_STEPS, _HISTORY_BYTES = 163_840, 256 << 20
 _LONGEST_BLOCK, _BLOCK_FLOATS = 32, 1 << 23
-_EPISODES_TO_JUDGE = 100
+_EPISODES_TO_JUDGE, _HELD_OUT_PAIRS = 100, 512
 
 
 @gin.configurable(module="trainer", denylist=["setup"])
@@ -88,7 +88,7 @@ class EpisodicCuriosity(Curiosity):
         for places in batches:
             self.update(history.read(places))
         self.memory.embed_again(self._embed)
-        for places in history.draw(self.rng, 1, self.batch_size, held_out=True):
+        for places in history.draw(self.rng, 1, _HELD_OUT_PAIRS, held_out=True):
             pairs = history.read(places)
             self.log("accuracy", np.mean((self.infer(self._logits, pairs) > 0) == pairs.near))
 
