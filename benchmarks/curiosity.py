@@ -164,7 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["learn", "time"])
     parser.add_argument("--seeds", type=_numbers, default="0,1,2")
-    parser.add_argument("--mazes", type=_numbers, default="1,2,3", help="layout seeds")
+    parser.add_argument("--mazes", type=_numbers, default="1,2,3,4,5", help="layout seeds")
     parser.add_argument("--config", action="append", default=[], help="a gin binding for every run")
     parser.add_argument(
         "--keep", type=Path, default="runs/curiosity", help="results found here are not run again"
