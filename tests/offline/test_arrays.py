@@ -119,6 +119,12 @@ def put(name, place, value):
         (lambda d: d.update(action=d.pop("actions")), "no array 'actions'. If 'action' is"),
         (lambda d: d.update(truncations=d.pop("timeouts")), "If 'truncations' is that array"),
         (lambda d: d.update(next_obs=d.pop("next_observations")), "If 'next_obs' is that array"),
+        (lambda d: d.update(Truncation=d.pop("timeouts")), "If 'Truncation' is that array"),
+        (lambda d: d.update(next_obses=d.pop("next_observations")), "If 'next_obses' is that"),
+        (
+            lambda d: d.pop("next_observations").any() and d.update(dones=d.pop("timeouts")),
+            "'dones' ends an episode in row",
+        ),
         (lambda d: d.update(actions=d["actions"][1:]), "'actions' has 149 rows, but 'rewards' has"),
         (lambda d: d.update({k: x[:0] for k, x in d.items()}), "holds no rows"),
         (lambda d: d.update(rewards=d["rewards"].astype(str)), "'rewards' holds <U"),
@@ -228,7 +234,7 @@ def test_a_constant_float64_action_lies_in_its_own_space(path):
     assert np.allclose(usable(ring).action, [0.1, 1e6])
 
 
-def test_nested_observations_masks_and_a_start(path):
+def test_nested_observations_masks_and_a_start(path, caplog):
     rng, data = (
         np.random.default_rng(0),
         without(played(rows=20), "observations", "next_observations"),
@@ -253,8 +259,8 @@ def test_nested_observations_masks_and_a_start(path):
     assert ring_of(saved(path, without(data, "action_masks"))).spec.observation_space["eye"] == eye
 
     data["action_masks"][4] = np.arange(3) != batch.action[4]
-    with pytest.raises(ConfigError, match="in row 4, which its mask forbids"):
-        ring_of(saved(path, data), spec)
+    assert usable(ring_of(saved(path, data), spec)).obs["action_mask"][4].all()
+    assert "its mask forbids, first in row 4" in caplog.text
 
 
 @pytest.mark.parametrize("n_envs", [1, 3])

@@ -211,8 +211,7 @@ def test_recording_may_begin_late_or_move(whole, tmp_path, caplog):
     train(tmp_path)
     assert "does not hold this run's earlier episodes" in caplog.text
     both = plain(tmp_path / "first") + plain(tmp_path)
-    for late, full in zip(both, whole[-len(both) :], strict=True):
-        assert late == [column[-len(part) :] for column, part in zip(full, late, strict=True)]
+    assert len(both) == 2 and all(episode in whole for episode in both)
 
 
 def test_steps_that_only_reset_are_left_out(tmp_path):

@@ -253,6 +253,33 @@ def test_online_runs_start_from_offline_ones(data, tmp_path):
         assert train(tmp_path / f"from_{name}", algorithm=online, **start).metrics
 
 
+def test_ppo_starts_from_a_clone_whose_limits_came_from_the_data(tmp_path):
+    train_offline(tmp_path / "bc", saved(tmp_path / "d.npz", played(envs.Walk(False))), n_epochs=1)
+    start = {"init_from": tmp_path / "bc", "n_epochs": 1, "env_kwargs": {"discrete": False}}
+    assert train(tmp_path / "ppo", algorithm=small("PPO", activation="relu"), **start).metrics
+
+
+def test_an_action_beyond_the_policys_reach_is_refused(tmp_path):
+    arrays = played(envs.Walk(False))
+    arrays["actions"][70, 1] = 45
+    env = envs.Walk(False)
+    env.action_space = spaces.Box(-np.inf, np.inf, (2,))
+    with pytest.raises(trainer.ConfigError, match=r"'actions' holds 45.0 in row 70, entry 1"):
+        train_offline(
+            tmp_path / "run", saved(tmp_path / "d.npz", arrays), "IQL", env_class=lambda: env
+        )
+
+
+def test_a_policy_does_not_act_where_its_data_could_not_have_come_from(cli, tmp_path):
+    arrays = played() | {"observations": np.arange(150) % 40}
+    del arrays["next_observations"]
+    train_offline(tmp_path / "run", saved(tmp_path / "d.npz", arrays), n_epochs=1)
+    status, _, err = cli(
+        "evaluate", "--output_dir=run", "--config=train_rl.env_name='FrozenLake-v1'"
+    )
+    assert status == 2 and "observations are Discrete(16), not Discrete(40)" in err
+
+
 ENV, DATA = "train_rl.env_class = 'support.envs:Walk'", "train_rl.dataset = 'data.npz'"
 
 

@@ -79,10 +79,11 @@ class EpisodicCuriosity(Curiosity):
             return
         self._trained_at = history.end
         batches = history.draw(self.rng, self.gradient_steps, self.batch_size)
-        if not batches and self.setup.clock.gradient_steps and not self._has_warned:
+        if not batches and history.episodes >= _EPISODES_TO_JUDGE and not self._has_warned:
             logging.warning(
-                "Episodes have become too short to hold a negative pair. The reachability network "
-                "stays as it is until they are longer."
+                "The latest episodes are too short to hold a negative pair. Until they are longer, "
+                "the reachability network %s.",
+                "stays as it is" if self.setup.clock.gradient_steps else "gives no bonus",
             )
             self._has_warned = True
         for places in batches:

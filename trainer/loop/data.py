@@ -23,6 +23,7 @@ from trainer.run.errors import ConfigError
 _HELD_OUT_SHARE = 0.1  # without an environment
 _MOST_MEASURED = 50_000  # held-out rows, spread evenly
 _ROWS_AT_ONCE = 2048
+_LONG_EPISODE = 1000
 _OFFLINE = "@BC, @CQL, @IQL, or @TD3 with TD3.bc_alpha = 2.5"
 
 
@@ -118,6 +119,8 @@ class Data:
         self.summary += f", {len(self._held):,} transitions held out" * bool(self._share)
         self.summary += ", mapped to disk" * experience.on_disk
         logging.info("Read %s: %s.", self._name, self.summary)
+        if ends.sum() <= experience.n_envs and usable.sum() > _LONG_EPISODE:
+            logging.warning("No row ends an episode, so the data is read as a single one.")
         if spec.masked and not dataset.has_masks:
             logging.warning("The dataset has no action masks, so in it every action is legal.")
         return experience

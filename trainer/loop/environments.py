@@ -107,19 +107,24 @@ def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
 def spec_for_acting(found: EnvSpec, trained: EnvSpec) -> EnvSpec:
     """The spec with which a saved policy acts in the environment of `found`, if it can."""
     from_data = trained.description.get(FROM_DATA)
-    if differences := (_data_differences if from_data else spec_differences)(found, trained):
+    if differences := (data_differences if from_data else spec_differences)(found, trained):
         raise ConfigError(f"The environment does not fit the policy: {' and '.join(differences)}.")
     return found if from_data else trained
 
 
-def _data_differences(found: EnvSpec, from_data: EnvSpec) -> list[str]:
+def data_differences(found: EnvSpec, from_data: EnvSpec) -> list[str]:
     """Data shows neither the limits of a space, nor whether a single number has an axis."""
     differences = []
     sizes = [
         {leaf.name: leaf.shape if leaf.size > 1 else () for leaf in spec.observations}
         for spec in (found, from_data)
     ]
-    if sizes[0] != sizes[1]:
+    spaces = {leaf.name: leaf for leaf in found.observations}
+    if sizes[0] != sizes[1] or not all(
+        (seen.high <= spaces[seen.name].high).all()
+        for seen in from_data.observations
+        if seen.kind == spaces[seen.name].kind == "discrete"
+    ):
         differences.append(
             f"observations are {found.observation_space}, not {from_data.observation_space}"
         )

@@ -10,7 +10,7 @@ from absl import logging
 from trainer.envs.spec import EnvSpec
 from trainer.loop import generators
 from trainer.loop.callbacks import WantedMetric
-from trainer.loop.environments import spec_differences
+from trainer.loop.environments import FROM_DATA, data_differences, spec_differences
 from trainer.loop.parts import Parts
 from trainer.loop.saved_policy import find_checkpoint
 from trainer.run.checkpoints import Checkpoint, Checkpoints, checkpoint_name
@@ -211,8 +211,11 @@ def start_from(parts: Parts, other_run: Any) -> None:
 
 def _require_fit(parts: Parts, checkpoint: Checkpoint, heading: str) -> None:
     saved, own = checkpoint.read("policy"), parts.algorithm.policy
-    differences = spec_differences(parts.spec, EnvSpec(saved["description"]["spec"]))
     theirs, ours = saved["description"]["arguments"], own.describe()["arguments"]
+    spec = EnvSpec(saved["description"]["spec"])
+    # Limits that were read from data matter only to a head that scales its actions by them.
+    is_loose = spec.description.get(FROM_DATA) and theirs["head"] == "stochastic"
+    differences = (data_differences if is_loose else spec_differences)(parts.spec, spec)
     for name in ("head", "hidden_sizes", "activation", "normalize", "keys", "memory"):
         if theirs[name] != ours[name]:
             differences.append(f"the policy's {name} is {ours[name]}, not {theirs[name]}")

@@ -49,7 +49,9 @@ class Recording:
 
     def carry_on(self, obs: Obs, n_envs: int, restarted: Collection[int]) -> None:
         """In a resumed run, whose `restarted` environments have left their episodes."""
-        self.begin(obs, range(n_envs) if self._joins_late else sorted(restarted))
+        if self._joins_late:
+            self._gatherer.wait(range(n_envs))
+        self.begin(obs, sorted(restarted))
         self._write_finished()
 
     def add(self, action: np.ndarray, step: Step) -> None:

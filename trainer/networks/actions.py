@@ -11,6 +11,7 @@ from trainer.envs.spec import EnvSpec
 from trainer.networks.distributions import masked, random_choice
 
 MAX_JOINT_ACTIONS = 4096
+_OPEN_REACH = 14.6
 _UNBOUNDED = 1e30  # Gymnasium's environments often write "no limit" as the largest float
 
 
@@ -77,6 +78,7 @@ class Scaled(Clipped):
         return super().forward(packed)
 
     def inverse(self, packed: np.ndarray) -> np.ndarray:
+        """NaN where an action is beyond the reach of an open side."""
         centre, reach = (x.cpu().numpy().astype(np.float64) for x in (self.centre, self.reach))
         below, above = (x.cpu().numpy() > 0 for x in (self.open_below, self.open_above))
         x = packed - centre
@@ -86,6 +88,7 @@ class Scaled(Clipped):
             action = np.select(
                 [below & above, below, above], [np.tanh(x / 2), half_open, -half_open], action
             )
+            action = np.where((below | above) & (np.abs(x) > _OPEN_REACH), np.nan, action)
         return action.clip(-1, 1).astype(np.float32)
 
     def random(self, n: int, mask: Tensor | None) -> Tensor:

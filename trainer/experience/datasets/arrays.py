@@ -22,12 +22,12 @@ _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _OPTIONAL = ("timeouts", "next_observations", "action_masks", "next_action_masks")
 # What other tools call them. An optional array that is passed over changes where episodes end.
 _OTHER_NAMES = {
-    "observations": ("obs", "states", "state"),
-    "actions": ("acts", "act"),
-    "rewards": ("rews", "rew"),
-    "terminals": ("dones", "done", "terminated", "terminations"),
-    "timeouts": ("truncations", "truncated", "truncateds", "truncs"),
-    "next_observations": ("next_obs", "next_states", "next_state", "obs2", "observations_next"),
+    "observations": r"obs|obses|states?",
+    "actions": r"acts?",
+    "rewards": r"rews?",
+    "terminals": r"(is_)?(dones?|terminat\w*)",
+    "timeouts": r"(is_)?(trunc|time_?out|time_?limit)\w*",
+    "next_observations": r"(next|new)_?(obs|state)\w*|(obs\w*|states?)_?(2|next|tp1)",
 }
 
 
@@ -55,6 +55,8 @@ class Arrays(Dataset):
                 )
         self.has_masks = "action_masks" in self._arrays
         self._has_next = "next_observations" in roots.values()
+        if "terminals" in known and not (self._has_next or "timeouts" in known):
+            _check_other_ends(arrays)
         row_bytes = sum(x.dtype.itemsize * math.prod(x.shape[1:]) for x in known.values())
         # HDF5 decompresses whole chunks, which span more rows the longer the array is.
         chunk_rows = max((getattr(x, "chunks", None) or [1])[0] for x in known.values())
@@ -187,9 +189,22 @@ def _discrete(key: str, low: np.ndarray, high: np.ndarray) -> spaces.Space:
 def _check_names(found: set[str]) -> None:
     unknown = sorted(found - {*_REQUIRED, *_OPTIONAL})
     for name in (name for name in _REQUIRED + _OPTIONAL if name not in found):
-        meant = next((other for other in unknown if other in _OTHER_NAMES.get(name, ())), None)
+        pattern = _OTHER_NAMES.get(name, name)
+        meant = next((other for other in unknown if re.fullmatch(pattern, other.lower())), None)
         if meant := meant or nearest(name, unknown, 0.6 if name in _REQUIRED else 0.85):
             raise BadDataError(f"it has no array '{name}'. If '{meant}' is that array, rename it")
         if name in _REQUIRED:
             listed = ", ".join(f"'{other}'" for other in sorted(found)[:12]) or "nothing"
             raise BadDataError(f"it has no array '{name}'. It holds {listed}")
+
+
+def _check_other_ends(arrays: Mapping[str, Any]) -> None:
+    """An array that ends more episodes than 'terminals' does cannot be passed over."""
+    for name, array in arrays.items():
+        if re.fullmatch(_OTHER_NAMES["terminals"], name.lower()) and array.dtype.kind in "biuf":
+            ends = [np.ravel(x[:]) != 0 for x in (array, arrays["terminals"]) if x.shape]
+            if len(ends) == 2 and len(ends[0]) == len(ends[1]) and (ends[0] > ends[1]).any():
+                raise BadDataError(
+                    f"'{name}' ends an episode in row {(ends[0] > ends[1]).argmax()}, and "
+                    "'terminals' does not. If it marks every end, rename it 'timeouts'"
+                )

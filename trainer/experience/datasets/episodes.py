@@ -41,11 +41,15 @@ class EpisodeGatherer:
             for name in self._observations:
                 columns[name] += obs[name][env].tobytes()
 
+    def wait(self, envs: Iterable[int]) -> None:
+        """These are in episodes whose start was not seen. They begin with their next one."""
+        self._running |= {env: {} for env in envs}
+
     def add(self, action: np.ndarray, step: Step) -> None:
         reward, ended, restarting = step.reward.astype(np.float64), set(step.ended), []
         for env, columns in self._running.items():
-            if env in step.skipped:
-                restarting.append(env)
+            if env in step.skipped or not columns:
+                restarting += [env] * (env in step.skipped or env in ended)
                 continue
             obs = step.final_obs if env in ended else step.obs
             for name in self._observations:

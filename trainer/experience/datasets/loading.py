@@ -11,9 +11,14 @@ from tqdm import tqdm
 
 from trainer.envs.spec import EnvSpec
 from trainer.experience.datasets.base import BadDataError, Dataset
+from trainer.experience.datasets.values import Piece
 from trainer.experience.ring import Experience, Transitions
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal
+_OUT_OF_REACH = (
+    "and where a Box has no limit, this algorithm's policy reaches only about 14. Give the action "
+    "space finite limits"
+)
 
 
 def load(
@@ -33,7 +38,9 @@ def load(
             columns |= piece.obs | {f"final {k}": x[ends] for k, x in piece.next_obs.items()}
             for name, column in columns.items():
                 digests[name].update(np.ascontiguousarray(column))
-            yield piece._replace(action=own_form(piece.action))
+            action = own_form(piece.action)
+            Piece("actions", piece.action, bar.n).refuse(np.isnan(action), _OUT_OF_REACH)
+            yield piece._replace(action=action)
             bar.update(len(piece.reward))
 
     seconds = 0 if sys.stderr.isatty() else _LOG_SECONDS

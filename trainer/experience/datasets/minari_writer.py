@@ -208,7 +208,7 @@ class MinariWriter:
 
 
 def _refusal(problem: str) -> ConfigError:
-    return ConfigError(f"--trajectory_dump_dir: {problem}.")
+    return ConfigError(f"--trajectory_dump_dir: {problem}.", "train_rl.trajectory_dump_dir")
 
 
 def _part_name(first: int) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from absl import logging
 
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import EnvSpec, allows_an_action
@@ -93,7 +94,7 @@ def packed_actions(
             values = values - low
             if mask is not None:
                 options = option + np.cumsum([0, *leaf.counts[:-1]]) + values.astype(np.int64)
-                piece.refuse(~np.take_along_axis(mask, options, 1), "which its mask forbids")
+                _allow(mask, options, piece)
             option += sum(leaf.counts)
         elif not clip:
             slack = _SLACK * np.where(high < low + 1e30, high - low, 1) + 1e-6 * np.abs(values)
@@ -106,6 +107,20 @@ def packed_actions(
         )
     shape, dtype = spec.action_layout()
     return np.concatenate(parts, 1).reshape(-1, *shape).astype(dtype, copy=False)
+
+
+def _allow(mask: np.ndarray, taken: np.ndarray, piece: Piece) -> None:
+    """Some environments, such as Taxi, accept what their mask advises against."""
+    if not (allowed := np.take_along_axis(mask, taken, 1).all(1)).all():
+        logging.log_first_n(
+            logging.WARNING,
+            "'%s' holds an action that its mask forbids, first in row %d. Where such an action "
+            "was taken, it counts as legal.",
+            1,
+            piece.name,
+            piece.first + allowed.argmin(),
+        )
+        np.put_along_axis(mask, taken, True, 1)
 
 
 def _of_leaf(piece: Piece, leaf: Leaf) -> np.ndarray:
