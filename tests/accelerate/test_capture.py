@@ -71,6 +71,7 @@ def test_results_belong_to_the_caller():
         (lambda x: sum(x.tolist()), ".tolist()"),
         (lambda x: float(x.numpy().sum()), ".numpy()"),
         (lambda x: float(np.asarray(x).sum()), "in Python"),
+        (lambda x: torch.tensor([x[0], x[3]]).sum() * 2, ".tensor()"),
         (lambda x: 10.0 if x.sum() > 0 else 0.0, "`if`"),
     ],
 )
@@ -87,6 +88,8 @@ def test_reading_values_falls_back_and_has_its_effect_once(read, named, caplog):
     [
         (lambda x: x[x > 2].sum(), "aten.index"),
         (lambda x: x.nonzero().sum(), "aten.nonzero"),
+        (lambda x: torch.linalg.cholesky(x.diag()), "aten._linalg_check_errors"),
+        (lambda x: x.tensor_split(x[:1].long())[1], "tensor_split"),
         (lambda x: torch.poisson(x), "aten.poisson"),
         (lambda x: torch.sin(x, out=torch.empty(4)), "aten.sin"),
     ],
@@ -230,3 +233,37 @@ def test_whatever_is_replaced_in_a_module_takes_effect_at_once(what):
     else:
         module[0].factor = np.float32(3)
     np.testing.assert_array_equal(fn(X), X * 3)
+
+
+def test_a_storage_that_moves_is_followed():
+    state = torch.zeros(100_000)
+    fn = capture(lambda: state.add_(1)[0])
+    fn(), fn()
+    state.share_memory_()
+    assert fn() == 3 and state[-1] == 3
+
+
+NETWORKS = {
+    "lstm": lambda: nn.LSTM(8, 5, batch_first=True),
+    "gru": lambda: nn.GRU(8, 5),
+    "conv1d": lambda: nn.Conv1d(4, 3, 2),
+    "group_norm": lambda: nn.Sequential(nn.Unflatten(2, (2, 4)), nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)),
+    "transformer": lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_torchs_own_layers_are_replayed(name):
+    network = NETWORKS[name]()
+
+    def gradients(x):
+        y = network(x)
+        y = y[0] if isinstance(y, tuple) else y
+        return torch.autograd.grad((y * y.detach().roll(1)).sum(), list(network.parameters()))
+
+    fn = capture(gradients)
+    for _ in range(3):
+        x = torch.randn(3, 4, 8)
+        for found, expected in zip(fn(x), gradients(x), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+    assert fn.fallback is None

@@ -85,10 +85,10 @@ def test_a_step_and_an_update_are_under_way_together(tmp_path, monkeypatch):
     assert len(steps) == 192 and not both.broken
 
 
-@pytest.mark.parametrize("at_step", [9, 41, 70, 96])
+@pytest.mark.parametrize("at_step", [9, 41, 70, 96, 130])
 def test_a_stopped_run_loses_and_repeats_no_step(at_step, tmp_path, monkeypatch):
     """PPO's updates draw nothing from torch's generator, so even its async runs can be compared."""
-    settings = {"algorithm": small("PPO", learning_rate=0.01), "async_mode": True, "eval_every": 0}
+    settings = {"algorithm": small("PPO", learning_rate=0.01), "async_mode": True, "eval_every": 1}
     train(tmp_path / "whole", **settings)
     steps, step = [], envs.Walk.step
 
@@ -105,6 +105,17 @@ def test_a_stopped_run_loses_and_repeats_no_step(at_step, tmp_path, monkeypatch)
         for folder in (tmp_path / "whole", tmp_path / "stopped")
     )
     assert stopped == whole
+
+
+def test_no_noise_is_drawn_twice(tmp_path, monkeypatch, caplog):
+    """A check in the learning thread winds the generator back."""
+    drawn, refresh = [], Actor.refresh
+    noting = lambda self, n: refresh(self, n) or drawn.append(self.state["directions"].sum().item())  # noqa: E731
+    monkeypatch.setattr(Actor, "refresh", noting)
+    algorithm = small("PPO", use_sde=True, sde_sample_freq=1, n_steps=64)
+    settings = {"env_kwargs": {"discrete": False}, "eval_every": 0, "n_epochs": 5}
+    train(tmp_path, algorithm=algorithm, async_mode=True, **settings)
+    assert len(set(drawn)) == len(drawn) == 320 and "eager" not in caplog.text
 
 
 def test_a_failure_on_either_side_ends_the_run(tmp_path, monkeypatch):

@@ -56,6 +56,7 @@ class Recording:
         self.result = self._describe(self.returned, existed=True)
         self.returned = map_nest(_detached_copy, self.returned)
         self.after = {number: self.memory[number].clone() for number in self.before}
+        self.watch.follow([self.memory[number] for number in self.before])
         if self.watch.assigned:
             self.refuse(f"it assigns to {self.watch.assigned} (change a buffer in place instead)")
 
@@ -106,6 +107,8 @@ class Recording:
             return op(*args, **kwargs)
         if torch.Tag.data_dependent_output in op.tags:
             self.refuse("it reads a tensor's value in Python (.item(), float() or an `if`)")
+        if op.namespace == "aten" and not op._schema.returns and not op._schema.is_mutable:
+            self.refuse(f"it checks values with {op}, which a replay would leave out")
         inputs = self._describe((args, kwargs), existed=True)
         known = len(self.memory)
         result = op(*args, **kwargs)
@@ -139,7 +142,7 @@ class _DataReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _READS_DATA:
+        if name in _READS_DATA or _reads_an_argument(name, args):
             self._recording.refuse(f"it reads a tensor's value in Python (.{name}())")
         elif name == "__set__" and func.__self__.__name__ == "data":
             self._recording.refuse("it assigns to a tensor's .data (use .copy_() instead)")
@@ -148,10 +151,17 @@ class _DataReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _reads_an_argument(name: str, args: Any) -> bool:
+    if name in ("tensor", "as_tensor", "asarray", "new_tensor"):  # of a list of tensors
+        lists = [x for x in args if isinstance(x, list | tuple)]
+        return any(isinstance(x, Tensor) for x in leaves(lists))
+    return name == "tensor_split" and isinstance(args[1:2] and args[1], Tensor)
+
+
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Torch's own reads the indices in Python, to check their range."""
     classes = int(tensor.max()) + 1 if num_classes < 0 else num_classes
-    return (tensor[..., None] == torch.arange(classes)).long()
+    return (tensor[..., None] == torch.arange(classes, device=tensor.device)).long()
 
 
 @contextlib.contextmanager

@@ -76,7 +76,8 @@ def cuda_replay(recording: Recording) -> Replay:
         with torch.cuda.stream(stream):  # libraries set up their workspaces on first use
             recording.fn()
         torch.cuda.synchronize()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), capturing:  # which, if it fails, leaves its stream in use
             for pinned, result in zip(leaves(host), leaves(recording.fn()), strict=True):
                 if isinstance(result, Tensor):
                     pinned.copy_(result.detach(), non_blocking=True)

@@ -44,6 +44,10 @@ class Watch:
             del nn.Module.__getattribute__
         for module, before in self._found.values():
             self._note(module, before)
+
+    def follow(self, tensors: list[Tensor]) -> None:
+        """From now on, notice if these or the modules' tensors move in memory."""
+        self._tensors += tensors
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]
 
     def _note(self, module: nn.Module, before: dict[str, Any]) -> None:

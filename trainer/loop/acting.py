@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from trainer.accelerate.capture import Accelerator, Captured
+from trainer.accelerate.generators import DRAWING
 from trainer.envs.spec import MASK, Obs
 from trainer.networks.policy import Policy
 
@@ -48,8 +49,15 @@ class Actor:
     def restart(self, envs: Sequence[int]) -> None:
         """These environments begin new episodes."""
         if self.state and len(rows := list(envs)):
-            for name, fresh in self._policy.initial_state(len(rows)).items():
-                self.state[name][rows] = fresh
+            with DRAWING:
+                for name, fresh in self._policy.initial_state(len(rows)).items():
+                    self.state[name][rows] = fresh
+
+    def refresh(self, step: int) -> None:
+        """Before each step of a rollout or an episode, for exploration that is held for a while."""
+        if self.state:
+            with DRAWING:
+                self._policy.head.refresh(self.state, step)
 
     def load_state(self, state: dict[str, torch.Tensor]) -> None:
         for name, value in state.items():

@@ -41,7 +41,7 @@ class Collector:
         """`policy` acts in place of the algorithm's own."""
         policy = policy or algorithm.policy
         self._envs, self._experience, self._obs, self._recording = envs, experience, obs, recording
-        self._refresh, self._means = policy.head.refresh, algorithm.setup.means
+        self._means = algorithm.setup.means
         self._steps, self._random_until = (
             algorithm.cycle_steps,
             experience.given + algorithm.random_steps / envs.n_envs,
@@ -73,7 +73,7 @@ class Collector:
         random_until = self._random_until - experience.time + first
         for position in range(first, self._steps):
             stop.check()
-            self._refresh(actor.state, position)
+            actor.refresh(position)
             packed = actor(self._obs, position < random_until)
             if is_float and math.isnan(sum(packed.ravel().tolist())):
                 raise RunError(
@@ -107,7 +107,7 @@ class Collector:
         """After the ring and the recording have been loaded."""
         if "backlog" in state:
             self.backlog.load_state_dict(state["backlog"])
-        self.position = state["position"] + self.backlog.move_to(self._experience)
+        self.position = state["position"]
         self.actor.load_state(state["policy"])
         self._obs, restarted = self._envs.restore(state["envs"], replay)
         if restarted:
@@ -119,7 +119,9 @@ class Collector:
                 "; ".join(sorted(set(restarted.values()))),
             )
         self.actor.restart(list(restarted))
-        self._experience.begin(self._with_memory(self._obs), list(restarted))
+        if restarted or not len(self.backlog):  # The environments are where the backlog ends.
+            self.position += self.backlog.move_to(self._experience)
+            self._experience.begin(self._with_memory(self._obs), list(restarted))
         if self._recording:
             self._recording.carry_on(self._obs, self._envs.n_envs, restarted)
 

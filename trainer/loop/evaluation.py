@@ -76,7 +76,7 @@ class Evaluator:
         finished: dict[int, Episode] = {}
         for number in range(self._max_steps):
             each_step()
-            self._policy.head.refresh(actor.state, number)
+            actor.refresh(number)
             step = self.envs.step(action := actor(obs))
             obs = step.obs
             if self._record:
@@ -123,7 +123,7 @@ class Camera:
         obs = self.envs.reset(seed)
         while len(frames) < MAX_VIDEO_FRAMES:
             frames.append(self._frame())
-            policy.head.refresh(actor.state, len(frames) - 1)
+            actor.refresh(len(frames) - 1)
             if (step := self.envs.step(actor(obs))).episodes:
                 break
             obs = step.obs

@@ -12,10 +12,9 @@ from trainer.loop.persistence import Persistence
 from trainer.loop.settings import Settings
 from trainer.run.archives import write_atomically
 from trainer.run.config import registry
-from trainer.run.config.reading import FROM_PYTHON
 from trainer.run.config.writing import EffectiveConfig
 from trainer.run.errors import ConfigError
-from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER
+from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER, written_settings
 
 
 def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConfig:
@@ -66,13 +65,10 @@ def _is_users(setting: str) -> bool:
 
 
 def stored_settings(folder: Path) -> dict[str, str]:
-    """From config.gin, which has one `name = value` on each line."""
-    path, metrics = folder / CONFIG_FILE, folder / "metrics.jsonl"
+    metrics = folder / "metrics.jsonl"
     if not (metrics.exists() and metrics.stat().st_size):  # It failed at once: nothing to protect.
         return {}
-    lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
-    pairs = (line.removeprefix(FROM_PYTHON).partition(" = ") for line in lines)
-    return {name: value for name, equals, value in pairs if equals}
+    return written_settings(folder)
 
 
 def open_run(parts: Parts, persistence: Persistence, config: EffectiveConfig) -> bool:

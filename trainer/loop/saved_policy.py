@@ -99,7 +99,7 @@ class TrainedPolicy:
             np.ones(sum(spec.choices), bool) if action_mask is None else self._mask(action_mask)
         )
         if not deterministic:
-            self._policy.head.refresh(actor.state, self._steps)
+            actor.refresh(self._steps)
         self._steps += 1
         return spec.unpack(actor(obs))[0]
 

@@ -51,7 +51,8 @@ def _correlated(x: Value, weight: Value, stride: Sequence[int], padding: Sequenc
 
 @rule("convolution")
 def _convolution(s: Site, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
-    result = _correlated(x.permute(_TO_OURS), weight.permute(_TO_OURS), *_geometry(x, *options))
+    stride, padding = _geometry(x, *options)
+    result = _correlated(x.permute(_TO_OURS), weight.permute(_TO_OURS), stride, padding)
     return (result if bias is None else result + bias).permute(_TO_TORCHS)
 
 

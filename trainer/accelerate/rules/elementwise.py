@@ -47,6 +47,18 @@ def _sigmoid(x: Value) -> Value:
     return 1 / ((-x).apply("Exp") + 1)
 
 
+def _at_most(x: Value, limit: float) -> Value:
+    return x.apply("LessOrEqual", limit, dtype=BOOL)
+
+
+@rule("lerp")
+def _lerp(s: Site, x: Value, end: Value, weight: Any) -> Value:
+    """From the nearer side, so that weights of 0 and 1 are exact."""
+    x, end, weight = s.typed(x), s.typed(end), s.typed(weight)
+    is_near = weight.apply("Abs") < 0.5
+    return is_near.where(x, end) + (end - x) * is_near.where(weight, weight - 1)
+
+
 @rule("sign", "sgn")
 def _sign(s: Site, x: Value) -> Value:
     return s.typed(x > 0) - s.typed(x < 0)
@@ -61,7 +73,7 @@ RULES.update(
     ceil=lambda s, x: x.apply("Ceil") if x.dtype.kind == "f" else x,
     reciprocal=lambda s, x: 1 / s.typed(x),
     relu=lambda s, x: x.apply("Max", 0),
-    threshold_backward=lambda s, g, x, limit: x.apply("LessOrEqual", limit, dtype=BOOL).where(0, g),
+    threshold_backward=lambda s, g, x, limit: _at_most(x, limit).where(0, g),
     sigmoid=lambda s, x: _sigmoid(s.typed(x)),
     minimum=_operator("Min"),
     maximum=_operator("Max"),
@@ -80,18 +92,17 @@ RULES.update(
     div=lambda s, x, y: s.typed(x) / y,
     addcmul=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value * b,
     addcdiv=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value / b,
-    lerp=lambda s, x, end, weight: x + (end - x) * weight,
     rsqrt=lambda s, x: 1 / s.typed(x).apply("Sqrt"),
     where=lambda s, condition, x, y: condition.where(s.typed(x), s.typed(y)),
     masked_fill=lambda s, x, mask, value: mask.where(s.typed(value), x),
     tanh_backward=lambda s, g, y: g * (1 - y * y),
     sigmoid_backward=lambda s, g, y: g * (y * (1 - y)),
     hardtanh=lambda s, x, low=-1, high=1: x.clip(low, high),
-    hardtanh_backward=lambda s, g, x, low, high: (x > low).apply("And", x < high).where(g, 0),
+    hardtanh_backward=lambda s, g, x, low, high: _at_most(x, low).apply("Or", _at_most(-x, -high)).where(0, g),
     leaky_relu=lambda s, x, slope=0.01: (x > 0).where(x, x * slope),
     leaky_relu_backward=lambda s, g, x, slope, is_result: (x > 0).where(g, g * slope),
-    softplus=lambda s, x, beta=1, threshold=20: _softplus(x * beta) * (1 / beta),
-    softplus_backward=lambda s, g, x, beta, threshold: g * _sigmoid(x * beta),
+    softplus=lambda s, x, beta=1, threshold=20: (x * beta > threshold).where(x, _softplus(x * beta) * (1 / beta)),
+    softplus_backward=lambda s, g, x, beta, threshold: (x * beta > threshold).where(g, g * _sigmoid(x * beta)),
     log_sigmoid_forward=lambda s, x: (-_softplus(-x), None),
     log_sigmoid_backward=lambda s, g, x, buffer: g * _sigmoid(-x),
     silu=lambda s, x: x * _sigmoid(x),
