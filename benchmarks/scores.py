@@ -27,7 +27,12 @@ def score(config: str, seed: int, bindings: list[str]) -> dict[str, Any]:
         result = json.loads(_run("evaluate", f"--output_dir={folder}", "--episodes=100"))
         last = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
     found = {"return": result["mean_return"], "success": result["info"].get("is_success")}
-    return {"config": config, "seed": seed, "steps": last["env_steps"], "seconds": seconds} | found
+    return {
+        "config": config,
+        "seed": seed,
+        "steps": last["env_steps"] or last["gradient_steps"],
+        "seconds": seconds,
+    } | found
 
 
 def _run(*arguments: str) -> str:

@@ -247,7 +247,9 @@ NETWORKS = {
     "lstm": lambda: nn.LSTM(8, 5, batch_first=True),
     "gru": lambda: nn.GRU(8, 5),
     "conv1d": lambda: nn.Conv1d(4, 3, 2),
-    "group_norm": lambda: nn.Sequential(nn.Unflatten(2, (2, 4)), nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)),
+    "group_norm": lambda: nn.Sequential(
+        nn.Unflatten(2, (2, 4)), nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)
+    ),
     "transformer": lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True),
 }
 

@@ -12,6 +12,7 @@ from trainer.envs.factory import EnvFactory
 
 NEEDS = {"bullet": "pybullet_envs_gymnasium", "pong": "ale_py", "minigrid": "minigrid"}
 NEEDS |= {"lunarlander": "Box2D", "hopper": "mujoco", "cheetah": "mujoco", "walker": "mujoco"}
+NEEDS |= {"vizdoom": "vizdoom"}
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.gin")))

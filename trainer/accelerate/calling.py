@@ -49,7 +49,10 @@ def call_in_torch(graph: Graph, call: Call, args: Any, kwargs: dict[str, Any]) -
 
 def _laid_out(x: Tensor, view: View) -> Tensor:
     """Some kernels trust their callers to pass the layout that they were recorded with."""
-    sizes = [size if stride else min(size, 1) for size, stride in zip(view.shape, view.stride, strict=True)]
+    sizes = [
+        size if stride else min(size, 1)
+        for size, stride in zip(view.shape, view.stride, strict=True)
+    ]
     if all(n < 2 or a == b for n, a, b in zip(view.shape, x.stride(), view.stride, strict=True)):
         return x
     fresh = torch.empty_strided(sizes, view.stride, dtype=x.dtype)

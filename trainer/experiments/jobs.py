@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from trainer.run.config.reading import Statements
+from trainer.run.machine import DEFAULT_THREAD_LIMIT
 
 DONE, FAILED, REFUSED, KILLED, STOPPED = 0, 1, 2, 137, 143  # as the command line's exit statuses
 ALL_THREADS = 0  # as many as a run takes by default on the machine that runs it
 LOG_FILE = "train.log"
-_DEFAULT_THREAD_LIMIT = 8
 
 
 class Job(NamedTuple):
@@ -21,7 +21,7 @@ class Job(NamedTuple):
 
 def cores_for(threads: int, available: int) -> int:
     """How many of a machine's cores a job keeps busy."""
-    return min(threads or _DEFAULT_THREAD_LIMIT, available)
+    return min(threads or DEFAULT_THREAD_LIMIT, available)
 
 
 class Outcome(NamedTuple):

@@ -22,11 +22,10 @@ from trainer.networks.observations import Normalizer
 from trainer.run.archives import check_storable
 from trainer.run.checkpoints import Checkpoints
 from trainer.run.errors import ConfigError, RunError
-from trainer.run.seeds import derive_seed
+from trainer.run.seeds import CURIOSITY, derive_seed
 from trainer.run.settings import FIXED, has_mark
 
 FORMAT_VERSION = 1
-_SEED_STREAM = 100  # apart from those in run/seeds.py
 
 
 def make_exploration(
@@ -48,7 +47,7 @@ def make_exploration(
             "algorithm (@PPO, @A2C, @REINFORCE or @AWR), or set train_rl.curiosity = None.",
             "train_rl.curiosity",
         )
-    seed = derive_seed(s.seed, _SEED_STREAM)
+    seed = derive_seed(s.seed, CURIOSITY)
     with generators.seeded(seed):  # so that only the bonus sets the run apart from one without
         setup = dataclasses.replace(BonusSetup(**vars(algorithm.setup)), seed=seed, clock=Clock())
         exploration = Exploration(s.curiosity(setup), algorithm, experience)

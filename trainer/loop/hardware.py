@@ -11,9 +11,8 @@ from trainer.envs.spec import EnvSpec
 from trainer.loop.settings import Settings
 from trainer.networks.observations import MIN_IMAGE_SIDE, image_order
 from trainer.run.errors import ConfigError
-from trainer.run.machine import usable_cores
+from trainer.run.machine import DEFAULT_THREAD_LIMIT, usable_cores
 
-_MAX_THREADS = 8
 _PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
 
 
@@ -40,7 +39,9 @@ def choose_accelerator(s: Settings, spec: EnvSpec) -> Accelerator:
             o and min(leaf.shape[a] for a in o[-2:]) >= MIN_IMAGE_SIDE for leaf, o in orders
         )
         device = "cuda" if has_images and torch.cuda.is_available() else "cpu"
-    return Accelerator(s.accelerate, s.num_threads or min(usable_cores(), _MAX_THREADS), device)
+    return Accelerator(
+        s.accelerate, s.num_threads or min(usable_cores(), DEFAULT_THREAD_LIMIT), device
+    )
 
 
 def set_eager_threads(s: Settings, accelerator: Accelerator, policy: torch.nn.Module) -> None:

@@ -87,7 +87,8 @@ def open_run(parts: Parts, persistence: Persistence, config: EffectiveConfig) ->
         logging.info("Resuming at step %s, after epoch %d.", f"{parts.steps_taken:,}", clock.epoch)
         for change in changed:
             logging.info("Changed: %s", change)
-        if persistence.was_stretched and parts.algorithm.depends_on_length:
+        learners = [parts.algorithm, *([parts.exploration.curiosity] if parts.exploration else [])]
+        if persistence.was_stretched and any(one.depends_on_length for one in learners):
             logging.warning(
                 "The run's length has changed, so schedules over the whole run stretch."
             )

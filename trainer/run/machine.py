@@ -5,6 +5,7 @@ import math
 import os
 from pathlib import Path
 
+DEFAULT_THREAD_LIMIT = 8  # for one run's networks
 _CGROUP = Path("/sys/fs/cgroup")
 
 

@@ -2,6 +2,7 @@
 
 _MASK = (1 << 64) - 1
 TRAINING_ENVS, EVALUATION_ENVS, EVALUATION_ACTIONS, NETWORKS, SAMPLING, GLOBALS = range(6)
+CURIOSITY = 100
 
 
 def derive_seed(*parts: int) -> int:

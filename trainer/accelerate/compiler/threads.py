@@ -19,7 +19,6 @@ import torch
 from trainer.accelerate.compiler import jit
 from trainer.accelerate.compiler.ir import Kernel
 
-MAX_THREADS = 64
 _WORDS = 16  # for each helper, so that no two share a cache line: mailbox, is asleep, lock
 _SPINS_BEFORE_SLEEP = 40_000  # about a millisecond, after which workers have the cores
 _SPINS_BEFORE_YIELD = 64

@@ -98,11 +98,17 @@ RULES.update(
     tanh_backward=lambda s, g, y: g * (1 - y * y),
     sigmoid_backward=lambda s, g, y: g * (y * (1 - y)),
     hardtanh=lambda s, x, low=-1, high=1: x.clip(low, high),
-    hardtanh_backward=lambda s, g, x, low, high: _at_most(x, low).apply("Or", _at_most(-x, -high)).where(0, g),
+    hardtanh_backward=lambda s, g, x, low, high: (
+        _at_most(x, low).apply("Or", _at_most(-x, -high)).where(0, g)
+    ),
     leaky_relu=lambda s, x, slope=0.01: (x > 0).where(x, x * slope),
     leaky_relu_backward=lambda s, g, x, slope, is_result: (x > 0).where(g, g * slope),
-    softplus=lambda s, x, beta=1, threshold=20: (x * beta > threshold).where(x, _softplus(x * beta) * (1 / beta)),
-    softplus_backward=lambda s, g, x, beta, threshold: (x * beta > threshold).where(g, g * _sigmoid(x * beta)),
+    softplus=lambda s, x, beta=1, threshold=20: (x * beta > threshold).where(
+        x, _softplus(x * beta) * (1 / beta)
+    ),
+    softplus_backward=lambda s, g, x, beta, threshold: (x * beta > threshold).where(
+        g, g * _sigmoid(x * beta)
+    ),
     log_sigmoid_forward=lambda s, x: (-_softplus(-x), None),
     log_sigmoid_backward=lambda s, g, x, buffer: g * _sigmoid(-x),
     silu=lambda s, x: x * _sigmoid(x),
