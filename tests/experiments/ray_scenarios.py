@@ -117,7 +117,7 @@ def test_a_sweep_survives_the_loss_of_a_node(cluster, command, config, gate, tmp
     cluster.lose_a_node()
     gate.unlink()
     assert finish(process)[1].count("lost its node") == 1
-    for run in here.iterdir():
+    for run in here.glob("*seed=*"):
         assert metrics(there / run.name) == metrics(run)
         assert (there / run.name / "config.gin").read_text() == (run / "config.gin").read_text()
     logs = [path.read_text() for path in there.glob("*/train.log")]

@@ -88,11 +88,38 @@ def test_a_seed_never_counts_twice(tmp_path):
         write_run(tmp_path / f"old/{seed}", [1], seed, train_rl__vec_env_class=backend)
     assert sizes("old") == sizes("old", "old/0", "old") == ([2], [], 0)
     write_run(tmp_path / "new/0", [1], train_rl__vec_env_class="@ThreadedVecEnv")
-    assert sizes("old", "new") == ([1, 1, 1], ["train_rl.vec_env_class"], 0)
+    assert sizes("old", "new") == ([1, 1, 1], ["train_rl.vec_env_class"], 1)
     shutil.copytree(tmp_path / "new", tmp_path / "pair/one")
     shutil.copytree(tmp_path / "new", tmp_path / "pair/two")
     assert sizes("pair/one", "pair/two") == ([1, 1], ["folder"], 0)
     assert sizes("pair") == ([1], [], 1)
+
+
+def test_runs_named_one_by_one_stay_a_group_beside_a_repeated_seed(tmp_path):
+    folders = [write_run(tmp_path / f"s/{seed}", [2], seed) for seed in range(3)]
+    (task,), (note,) = compare([*map(str, folders), str(write_run(tmp_path / "alone", [1]))])
+    assert [len(group.runs) for group in task.groups] == [3, 1] and "divided by folder" in note
+
+
+def test_a_search_seed_stays_apart_from_the_fresh_ones(tmp_path):
+    write_run(tmp_path / "trials/trial=0000,seed=0", [100])
+    for seed in (1, 2):
+        write_run(tmp_path / f"finals/trial=0000,seed={seed}", [seed], seed)
+    (task,), _ = compare([str(tmp_path)])
+    assert {task.label(group): group.iqm for group in task.groups} == {
+        "tune stage = search": 100,
+        "tune stage = fresh seeds": 1.5,
+    }
+
+
+@pytest.mark.parametrize("bad", [None, float("inf")])
+def test_a_run_that_diverged_is_flagged(bad, cli):
+    write_run("r/a", [9, bad, bad], A__x=1)
+    write_run("r/b", [1, bad, 2], A__x=2)
+    err = cli("report", "r", "--to=t.csv")[2]
+    assert "r/a diverged" in err and "from step 200" in err and "r/b" not in err
+    assert [(row["iqm"], row["finished"]) for row in table()] == [(2, "yes"), (9, "diverged")]
+    assert cli("report", "r")[0] == 0 and ">diverged<" in Path("report.html").read_text("utf-8")
 
 
 def test_it_says_what_it_left_out(cli):
@@ -108,14 +135,15 @@ def test_it_says_what_it_left_out(cli):
     Path("none").mkdir()
     status, _, err = cli("report", "r", "none", "--to=t.csv")
     assert status == 0 and [(r["iqm"], r["runs"], r["finished"]) for r in table()] == [
-        (4, 2, "yes"),
         (20, 2, "no"),
+        (4, 2, "diverged"),
     ]
     assert cli("report", "r", "none")[0] == 0
     for note in [
         "r/cut, which is unfinished at step 100",
         "r/empty: it has not logged an epoch",
         "r/unscored: it has no eval/episode_return",
+        "r/unscored diverged",
         "r/nameless: it has no settings",
         "2 unreadable lines of r/torn",
         "finished: r/young0",

@@ -17,11 +17,15 @@ from trainer.run.machine import usable_cores
 
 def runs(tmp_path):
     """By label."""
-    return {path.name.rpartition("_")[0]: path for path in (tmp_path / "out").iterdir()}
+    return {path.name.rpartition("_")[0]: path for path in (tmp_path / "out").glob("*seed=*")}
 
 
 def stored(folder):
-    return {path: data for path, data in contents(folder).items() if path.suffix != ".log"}
+    return {
+        path: data
+        for path, data in contents(folder).items()
+        if "seed=" in str(path) and path.suffix != ".log"
+    }
 
 
 def test_each_run_equals_the_same_run_alone(command, cli, config, tmp_path):
@@ -57,7 +61,7 @@ def test_references_scopes_and_awkward_text(command, config, tmp_path):
         "--grid=Guess.note=['../../x', '..\\\\..\\\\x']",
     )
     assert status == 0 and "no effect" not in err
-    settings = [written_settings(path) for path in (tmp_path / "out").iterdir()]
+    settings = [written_settings(path) for path in (tmp_path / "out").glob("*seed=*")]
     assert len({(s["PPO.learning_rate"], s["Guess.note"]) for s in settings}) == 4
     assert {path.name for path in tmp_path.iterdir()} == {"out", "project"}
 
@@ -73,20 +77,20 @@ def test_a_changed_sweep_neither_mixes_nor_loses_runs(command, config, tmp_path)
     assert "1 finished earlier" in said and set(runs(tmp_path)) == {"seed=0", "gamma=0.5,seed=0"}
 
     said = command("sweep", config, "--config=PPO.ent_coef = 0.1")[1]
-    assert "no part of this sweep (2)" in said and len(list(out.iterdir())) == 3
+    assert "no part of this sweep (2)" in said and len(list(out.glob("*seed=*"))) == 3
     assert before.items() <= stored(out).items()
 
     assert command("sweep", config, "--config=train_rl.total_steps = 128")[0] == 0
-    assert len(metrics(first)) == 4 and len(list(out.iterdir())) == 3
+    assert len(metrics(first)) == 4 and len(list(out.glob("*seed=*"))) == 3
     assert command("sweep", config)[0] == 0  # whose name the longer run now has
-    assert len(metrics(first)) == 4 and len(list(out.iterdir())) == 4
+    assert len(metrics(first)) == 4 and len(list(out.glob("*seed=*"))) == 4
 
 
 def test_a_run_with_a_schedule_is_not_stretched(command, config, tmp_path):
     schedule = "--config=PPO.learning_rate = @linear()", "--config=linear.start = 0.01"
     for steps in (32, 64):
         assert command("sweep", config, *schedule, f"--config=train_rl.total_steps={steps}")[0] == 0
-    assert sorted(len(metrics(path)) for path in (tmp_path / "out").iterdir()) == [1, 2]
+    assert sorted(len(metrics(path)) for path in (tmp_path / "out").glob("*seed=*")) == [1, 2]
 
 
 def test_a_network_that_only_building_calls_is_part_of_the_run(command, config, tmp_path):
@@ -119,6 +123,7 @@ def test_failed_runs_are_reported_and_stop_no_other(command, config, tmp_path):
         (["--grid=PPO.gama=[0.9]"], "Did you mean 'gamma'"),
         (["--grid=train_rl.algorithm=[@PPO, @TD3]"], "That is with train_rl.algorithm = @TD3"),
         (["--grid=SAC.tau=[0.1, 0.2]"], "SAC.tau has no effect"),
+        (["--grid=SAC.tau=[0.1, 0.2]", "--index=1"], "SAC.tau has no effect"),
         (["--seeds=0,1", "--index=2"], "0 to 1"),
         (["--seeds=0,1", "--seed=2"], "not both"),
         (["--jobs=0"], "at least 1"),
@@ -151,6 +156,17 @@ def test_recordings_are_refused_because_runs_would_share_them(command, config, t
     assert status == 2 and "cannot share" in err
 
 
+def test_one_job_of_an_array_leaves_a_plan_and_a_folder_that_training_refuses(command, cli, config):
+    """The second grid has an effect only beside the other algorithm."""
+    grid = "--grid=train_rl.algorithm=[@PPO, @A2C]", "--grid=A2C.gamma=[0.5, 0.6]"
+    assert command("sweep", config, *grid, "--index=1")[0] == 0
+    err = cli("report", "out", "--to=t.csv")[2]
+    assert "3 of the runs planned" in err and "algorithm=PPO,gamma=0.5,seed=0" in err
+    assert "algorithm=PPO,gamma=0.6" not in err
+    status, _, err = cli(config, "--output_dir=out")
+    assert status == 2 and "of a sweep or a study" in err and not Path("out/config.gin").exists()
+
+
 def test_runs_share_the_cores_by_their_threads():
     pool = LocalPool.__new__(LocalPool)
     pool.limit, pool.cores, pool._running = None, 12, {"other": 8}
@@ -164,7 +180,7 @@ def test_array_jobs_signals_and_a_rerun_add_up_to_the_same_runs(command, config,
     gate, out = tmp_path / "gate", tmp_path / "out"
     flags = config, "--seeds=0-3", f"--config=Guess.gate = '{gate}'"
     assert command("sweep", *flags)[0] == 0
-    expected = {path.name: metrics(path) for path in out.iterdir()}
+    expected = {path.name: metrics(path) for path in out.glob("*seed=*")}
     shutil.rmtree(out)
 
     gate.touch()
@@ -195,4 +211,4 @@ def test_array_jobs_signals_and_a_rerun_add_up_to_the_same_runs(command, config,
     interrupt(processes, waiting=4)
     assert len(list(out.glob("*/checkpoints/epoch-000002+*"))) == 4
     assert command("sweep", *flags[:3])[0] == 0
-    assert {path.name: metrics(path) for path in out.iterdir()} == expected
+    assert {path.name: metrics(path) for path in out.glob("*seed=*")} == expected

@@ -58,7 +58,7 @@ def test_fresh_seeds_overrule_a_lucky_trial_and_best_gin_runs_alone(command, cli
     ]
     status, out, _ = command("tune", config, "--seed=7", *(f"--config={f}" for f in flags))
     assert status == 0 and "11 in the search, 1 on the fresh seeds" in out
-    seeds = sorted(written_settings(p)["train_rl.seed"] for p in tmp_path.glob("out/finals/*"))
+    seeds = sorted(written_settings(p)["train_rl.seed"] for p in tmp_path.glob("out/finals/trial*"))
     assert seeds == ["8", "8", "9", "9"]
 
     assert cli("--config_file=out/best.gin", "--output_dir=alone")[0] == 0
@@ -146,6 +146,27 @@ def test_failed_trials_do_not_end_the_search(command, config):
     flags = config, *SCORE, *QUICK, space("{'Guess.fault': ['raise', None]}")
     status, out, _ = command("tune", *flags)
     assert status == 0 and "1 complete, 0 pruned, 1 failed" in out and "gripper" in out
+
+
+def test_a_failed_trial_is_tried_again_and_a_loss_to_the_start_is_told(
+    command, cli, config, tmp_path
+):
+    (tmp_path / "project/flaky.py").write_text(
+        "import gin, pathlib\n"
+        "@gin.configurable\n"
+        "def judge(run, skill=5):\n"
+        f"    broken = skill == 2 and not pathlib.Path('{tmp_path}/mended').exists()\n"
+        "    run.log('my/score', float('nan') if broken and run.epoch == 3 else skill)\n"
+    )
+    flags = "import flaky", "train_rl.callbacks = [@judge]", "train_rl.best_metric = 'my/score'"
+    flags = config, *(f"--config={f}" for f in flags), *QUICK, space("{'judge.skill': [1, 2]}")
+    assert "1 complete, 0 pruned, 1 failed" in command("tune", *flags, "--trials=2")[1]
+    (tmp_path / "mended").touch()
+    out = command("tune", *flags, "--trials=2")[1]
+    best = (tmp_path / "out/best.gin").read_text()
+    assert "2 complete, 0 pruned, 0 failed" in out and "judge.skill = 2\n" in best
+    assert all("WORSE than the starting config, which has 5" in text for text in (out, best))
+    assert "of a sweep or a study" in cli(config, "--output_dir=out")[2]
 
 
 def test_an_algorithm_of_the_users_has_the_default_space_of_its_base(command, config, tmp_path):

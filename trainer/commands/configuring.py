@@ -37,7 +37,7 @@ def experiment_folder(flags: Any) -> Path:
     if not flags.output_dir:
         raise ConfigError("Give the folder for the runs as --output_dir.")
     folder = Path(flags.output_dir).expanduser()
-    if holds_a_run(folder):
+    if holds_a_run(folder, for_many=True):
         raise ConfigError(f"--output_dir: {folder} is the folder of a single run. Choose another.")
     return folder
 

@@ -13,6 +13,7 @@ from absl import logging
 from trainer.experiments import jobs, mirror
 from trainer.experiments.host import Host
 from trainer.experiments.jobs import Job, Outcome, cores_for
+from trainer.run.config.reading import Macro, Statements
 from trainer.run.errors import ConfigError, RunError
 from trainer.run.folder import holds_a_run, locked
 
@@ -47,6 +48,14 @@ class _Place:
     since: float = dataclasses.field(default_factory=time.monotonic)
 
 
+def _device(statements: Statements) -> str:
+    values = {b.name.removeprefix("trainer."): b.value for b in statements.bindings}
+    device = values.get("train_rl.device")
+    while isinstance(device, Macro):
+        device = values.pop(device.name, None)
+    return str(device)
+
+
 class ClusterPool:
     """A job is given only to a host that is ready, so none waits on a node that never comes."""
 
@@ -70,10 +79,12 @@ class ClusterPool:
         return not self._tasks or needed <= self.cores
 
     def start(self, job: Job) -> None:
-        devices = [b.value for b in job.statements.bindings if b.name == "train_rl.device"]
-        gpus = sum(str(device).startswith("cuda") for device in devices[-1:])
+        gpus = int((device := _device(job.statements)).startswith("cuda"))
         self._tasks[job.name] = task = _Task(job, _Size(self._cores(job.threads), gpus))
-        self._waiting.append(task)
+        if gpus and (reason := self._why_no_gpu(device)):
+            self._end(task, Outcome(jobs.REFUSED, f"train_rl.device is '{device}', but {reason}"))
+        else:
+            self._waiting.append(task)
 
     def stop(self, name: str) -> None:
         if task := self._tasks.get(name):
@@ -97,6 +108,14 @@ class ClusterPool:
             self._ray.wait(cleaning, num_returns=len(cleaning), timeout=2)
         for place in list(self._places):
             self._drop(place)
+
+    def _why_no_gpu(self, device: str) -> str | None:
+        if device not in ("cuda", "cuda:0"):
+            return "a run on a cluster sees only the GPU that it is given. Use --device=cuda."
+        alive = (node for node in self._ray.nodes() if node["Alive"])
+        if not self._limit and not any(node["Resources"].get("GPU") for node in alive):
+            return "the cluster has no GPU. If it adds them on demand, give --jobs to wait for one."
+        return None
 
     def _cores(self, threads: int) -> int:
         return cores_for(threads, max([1, *self._node_cores()]))

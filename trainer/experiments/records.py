@@ -57,22 +57,32 @@ class Metrics:
         self._path, self._offset, self._last_line = folder / METRICS_FILE, 0, b""
         self.rows: list[Row] = []
         self.unreadable = 0  # lines
+        self.diverged: dict[str, float] = {}  # the step since which a tag has not been finite
 
     def read(self) -> "Metrics":
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset - len(self._last_line))
             if file.read(len(self._last_line)) != self._last_line:  # A resumed run cut it back.
                 self._offset, self._last_line, self.rows, self.unreadable = 0, b"", [], 0
+                self.diverged = {}
                 file.seek(0)
             for line in file:
                 if (row := _row(line)) is not None:
-                    self.rows.append(row)
+                    self._add(row)
                 elif not line.endswith(b"\n"):  # It is being written.
                     break
                 else:
                     self.unreadable += bool(line.strip())
                 self._offset, self._last_line = self._offset + len(line), line
         return self
+
+    def _add(self, row: Row) -> None:
+        self.rows.append(finite := _finite(row))
+        for tag in row:
+            if tag in finite:
+                self.diverged.pop(tag, None)
+            else:
+                self.diverged.setdefault(tag, steps_of(finite))
 
     @property
     def steps(self) -> float:
@@ -85,12 +95,15 @@ class Metrics:
 def _row(line: bytes) -> Row | None:
     try:
         found = json.loads(line)
-        row = {
-            k: float(v) for k, v in found.items() if type(v) in (int, float) and math.isfinite(v)
-        }
+        row = {k: float(v) for k, v in found.items() if type(v) in (int, float)}
+        row |= {k: math.nan for k, v in found.items() if v is None}
     except (ValueError, AttributeError, OverflowError, RecursionError):
         return None
-    return row if steps_of(row) > 0 else None
+    return row if steps_of(_finite(row)) > 0 else None
+
+
+def _finite(row: Row) -> Row:
+    return {tag: value for tag, value in row.items() if math.isfinite(value)}
 
 
 def is_finished(folder: Path, settings: dict[str, str] | None = None) -> bool:

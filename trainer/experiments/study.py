@@ -59,7 +59,15 @@ class Study:
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=states or None)
 
-    def unfinished(self) -> list[FrozenTrial]:
+    def latest(self) -> list[FrozenTrial]:
+        """The last try of each set of parameters."""
+        return list({frozenset(trial.params.items()): trial for trial in self.trials()}.values())
+
+    def reopen(self) -> list[FrozenTrial]:
+        """The interrupted trials, and a new one for each that failed, as Optuna revives none."""
+        for trial in self.latest():
+            if trial.state == TrialState.FAIL:
+                self._add(trial.params)
         return self.trials(TrialState.RUNNING)
 
     def ranked(self) -> list[FrozenTrial]:
@@ -75,6 +83,9 @@ class Study:
         tried = [trial.params for trial in self.trials()]
         if (params := next((p for p in self._proposals() if p not in tried), None)) is None:
             return None
+        return self._add(params)
+
+    def _add(self, params: dict[str, Any]) -> FrozenTrial:
         self._study.add_trial(
             optuna.trial.create_trial(
                 state=TrialState.RUNNING, params=params, distributions=self._distributions
@@ -106,7 +117,8 @@ class Study:
     def counts(self) -> str:
         states = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
         states["failed"] = TrialState.FAIL
-        return ", ".join(f"{len(self.trials(state))} {word}" for word, state in states.items())
+        found = [trial.state for trial in self.latest()]
+        return ", ".join(f"{found.count(state)} {word}" for word, state in states.items())
 
     def _proposals(self) -> Iterator[dict[str, Any]]:
         """A study does not store its sampler, so each draw has a seed of its own."""

@@ -1,14 +1,15 @@
 """Train every combination of seeds and settings."""
 
+import collections
 import contextlib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from absl import logging
 
-from trainer.experiments import grid, jobs, validation
+from trainer.experiments import grid, jobs, plans, validation
 from trainer.experiments.display import Display, cause, failures, figure
 from trainer.experiments.grid import Axis, Point
 from trainer.experiments.jobs import Job, Outcome
@@ -47,10 +48,18 @@ def sweep(
     recipes = validation.describe(machines.here, base, _near(own, points) if own else points)
     varied = _varied_settings(recipes)
     seeds = seeds or [int(recipes[0].description.settings[SEED])]
-    places = Places(folder, {point.label(seed) for point in points for seed in seeds}, varied)
-    if index is not None:
-        recipes, seeds = [r for r in recipes if r.point is own], [seeds[index % n_seeds]]
+    labels = [point.label(seed) for point in points for seed in seeds]
+    places = Places(folder, set(labels), varied)
     scheduler = machines.for_runs(recipes)
+    if index is not None:
+
+        def built(some: list[Point]) -> list[dict[str, str]]:
+            described = validation.describe(machines.here, base, some)
+            found = validation.rehearse(scheduler, described, folder, warn=False)
+            return [one.description.settings for one in found]
+
+        _check_each_matters_near(points[index // n_seeds], points, recipes, built)
+        recipes, seeds = [r for r in recipes if r.point is own], [seeds[index % n_seeds]]
     rehearsals = validation.rehearse(scheduler, recipes, folder)
     if index is None:
         _check_each_matters(axes, points, [found.description.settings for found in rehearsals])
@@ -67,6 +76,7 @@ def sweep(
             runs.append(Run(job, description.settings, found.total_steps))
     if index is None and (others := len(places.stored.keys() - places.taken)):
         say(f"{folder} also holds runs that are no part of this sweep ({others}). They are kept.")
+    plans.record(folder, labels, [run.job.name for run in runs], index)
     _train(scheduler, runs, folder)
     if index is None:
         say(f"Compare them with: rl-trainer report {shlex.quote(str(folder))} --to=report.html")
@@ -109,6 +119,8 @@ def _train(scheduler: Scheduler, runs: list[Run], folder: Path) -> None:
 def _score(run: Run) -> str:
     metrics, settings = Metrics(run.job.folder).read(), written_settings(run.job.folder)
     for tag in (literal(settings.get("train_rl.best_metric")), "train/episode_return"):
+        if tag in metrics.diverged:
+            return f"finished, but {tag} is not finite"
         if series := metrics.series(tag):
             return f"finished, {tag} {figure(series[-1][1])}"
     return "finished"
@@ -116,11 +128,11 @@ def _score(run: Run) -> str:
 
 def _near(own: Point, points: list[Point]) -> list[Point]:
     """Enough to try every value. Each job of an array trying every point would be quadratic."""
-    return [
-        point
-        for point in points
-        if sum(a is not b for a, b in zip(point.bindings, own.bindings, strict=True)) <= 1
-    ]
+    return [point for point in points if _distance(point, own) <= 1]
+
+
+def _distance(one: Point, other: Point) -> int:
+    return sum(a is not b for a, b in zip(one.bindings, other.bindings, strict=True))
 
 
 def _varied_settings(recipes: list[Recipe]) -> set[str]:
@@ -130,17 +142,47 @@ def _varied_settings(recipes: list[Recipe]) -> set[str]:
     }
 
 
+def _without(point: Point, place: int) -> str:
+    return Point(point.bindings[:place] + point.bindings[place + 1 :]).text
+
+
+def _no_effect(name: str) -> ConfigError:
+    return ConfigError(
+        f"--grid: {name} has no effect here, so its values would all give the same run. `check` "
+        "prints the settings that are in effect."
+    )
+
+
+def _check_each_matters_near(
+    own: Point,
+    points: list[Point],
+    near: list[Recipe],
+    built: Callable[[list[Point]], list[dict[str, str]]],
+) -> None:
+    """Other points are built only for a grid that shows no effect, and only until it shows one."""
+
+    def differ(configs: list[dict[str, str]]) -> bool:
+        return any(config != configs[0] for config in configs)
+
+    for place, binding in enumerate(own.bindings):
+        line = [r for r in near if _without(r.point, place) == _without(own, place)]
+        if len(line) == 1 or differ([recipe.description.settings for recipe in line]):
+            continue
+        lines = collections.defaultdict(list)
+        for point in sorted(points, key=lambda point: _distance(point, own)):
+            lines[_without(point, place)].append(point)
+        if not any(differ(built(some)) for some in lines.values()):
+            raise _no_effect(binding.name)
+
+
 def _check_each_matters(
     axes: Sequence[Axis], points: list[Point], settings: list[dict[str, str]]
 ) -> None:
     configs = [frozenset(each.items()) for each in settings]
     for place, axis in enumerate(axes):
-        others = [Point(p.bindings[:place] + p.bindings[place + 1 :]).text for p in points]
+        others = [_without(p, place) for p in points]
         if len(axis) > 1 and len(set(zip(others, configs, strict=True))) == len(set(others)):
-            raise ConfigError(
-                f"--grid: {axis[0].name} has no effect here, so its values would all give the "
-                "same run. `check` prints the settings that are in effect."
-            )
+            raise _no_effect(axis[0].name)
     if repeats := len(configs) - len(set(configs)):
         logging.warning(
             "%d of the %d grid points repeat another, because a setting has no effect on them.",

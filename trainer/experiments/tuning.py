@@ -45,6 +45,7 @@ class _Tuner:
 
     def __init__(self, machines: Machines, statements: Statements, folder: Path) -> None:
         self._folder, self._options = folder, spaces.read_settings(statements.tuning)
+        self._here, self._given = machines.here, statements
         if given := self._options.space:
             where = [b.where for b in statements.tuning if b.parameter == "space"][-1]
             self._space = spaces.read_space(given, where)
@@ -85,7 +86,7 @@ class _Tuner:
 
     def search(self, count: int) -> None:
         study, scheduler = self._study, self._scheduler
-        waiting, earlier = study.unfinished(), len(study.trials())
+        waiting, earlier = study.reopen(), len(study.latest())
         new = max(count - earlier, 0)
         goal = f"{'highest' if self._maximize else 'lowest'} {self._metric}"
         resumed = f" The study has {earlier} trials already." * bool(earlier)
@@ -121,8 +122,8 @@ class _Tuner:
         if not study.ranked():
             told = failures(self._failed, len(lengths), "trials") if self._failed else ""
             raise RunError(
-                f"No trial is complete, so there is no {BEST_FILE}. Failed trials count towards "
-                f"--trials, so raise it to try more.\n{told}"
+                f"No trial is complete, so there is no {BEST_FILE}. The same command tries the "
+                f"failed ones again, and a higher --trials adds more.\n{told}"
             )
 
     def choose(self) -> None:
@@ -133,28 +134,54 @@ class _Tuner:
         repeats = [
             [self._job(t, seed, self._folder / "finals") for seed in seeds] for t in finalists
         ]
-        runs = [Run(job, None, self._length) for group in repeats for job in group]
+        start = self._starting_jobs(seeds)
+        runs = [Run(job, None, self._length) for group in (*repeats, start) for job in group]
         failed = train_all(self._scheduler, runs)
         lost, scored = {job.name for job, _ in failed}, []
         for trial, group in zip(finalists, repeats, strict=True):
-            series = [Metrics(job.folder).read().series(self._metric) for job in group]
             heading = f"trial {trial.number}: {figure(trial.values[0])} in the search"
-            if not all(series) or any(job.name in lost for job in group):
+            if not (score := self._score(group, lost)):
                 say(f"{heading}, and left out because it failed on a fresh seed")
                 continue
-            mean = statistics.fmean(points[-1][1] for points in series)
-            speed = statistics.fmean(value for points in series for _, value in points)
-            say(f"{heading}, {figure(mean)} on the fresh seeds")
-            scored.append(((mean, speed), trial, group[0].folder))
+            say(f"{heading}, {figure(score[0])} on the fresh seeds")
+            scored.append((score, trial, group[0].folder))
         if not scored:
             told = failures(failed, len(runs)) if failed else ""
             raise RunError(f"No finalist finished every fresh seed. {told}")
         (mean, _), trial, folder = (max if self._maximize else min)(scored, key=lambda s: s[0])
         note = f"{self._metric} {figure(mean)}, the mean of {len(seeds)} fresh seeds"
-        self._write_best(folder, f"# Chosen by `tune`: trial {trial.number}, with {note}.\n")
+        verdict = self._verdict(mean, self._score(start, lost))
+        heading = f"# Chosen by `tune`: trial {trial.number}, with {note}.\n# {verdict}\n"
+        self._write_best(folder, heading)
         path = shlex.quote(str(self._folder / BEST_FILE))
         say(f"The best is trial {trial.number}: {self._point(trial).text}")
+        say(verdict)
         say(f"Train it with: rl-trainer --config_file={path}")
+
+    def _starting_jobs(self, seeds: Sequence[int]) -> list[Job]:
+        """The user's own config. `_base` may also hold references from the space."""
+        try:
+            (start,) = validation.describe(self._here, self._given, [Point(())])
+        except ConfigError:  # It binds a scope that only the space uses.
+            return []
+        finals, threads = self._folder / "finals", validation.on_threads(self._threads)
+        return [start.job(finals / f"start,seed={s}", s, self._threads, threads) for s in seeds]
+
+    def _score(self, group: list[Job], lost: set[str]) -> tuple[float, float] | None:
+        """The mean of the last values, and that of all values. None if any run failed."""
+        logs = [Metrics(job.folder).read() for job in group if job.name not in lost]
+        series = [log.series(self._metric) for log in logs if self._metric not in log.diverged]
+        if not group or len(series) < len(group) or not all(series):
+            return None
+        speed = statistics.fmean(value for points in series for _, value in points)
+        return statistics.fmean(points[-1][1] for points in series), speed
+
+    def _verdict(self, best: float, start: tuple[float, float] | None) -> str:
+        if not start:
+            return "The starting config did not run on every fresh seed, so it is not compared."
+        gain = (best - start[0]) * (1 if self._maximize else -1)
+        word = "better than" if gain > 0 else "WORSE than" if gain < 0 else "level with"
+        return f"That is {word} the starting config, which has {figure(start[0])} on those seeds."
 
     def _point(self, trial: Any) -> Point:
         return Point(tuple(d.bound_to(trial.params[d.setting.name]) for d in self._space))
@@ -174,6 +201,8 @@ class _Tuner:
         if pruned and outcome.status == jobs.STOPPED:
             study.prune(trial.number)
             return f"pruned after {metrics.steps:,.0f} steps, with {tried}"
+        if outcome.status == jobs.DONE and self._metric in metrics.diverged:
+            outcome = Outcome(jobs.FAILED, f"Its last {self._metric} is not finite.")
         if outcome.status == jobs.DONE and shares:
             study.complete(trial.number, shares[-1][1])
             return f"{figure(shares[-1][1])}, with {tried}"

@@ -54,10 +54,12 @@ def describe(scheduler: Scheduler, base: Statements, points: Sequence[Point]) ->
     return recipes
 
 
-def rehearse(scheduler: Scheduler, recipes: Sequence[Recipe], folder: Path) -> list[Rehearsal]:
+def rehearse(
+    scheduler: Scheduler, recipes: Sequence[Recipe], folder: Path, warn: bool = True
+) -> list[Rehearsal]:
     configs, points = [r.statements for r in recipes], [r.point for r in recipes]
     found = _try(scheduler, "rehearse", configs, points, folder)
-    if built := [rehearsal for rehearsal in found if rehearsal]:
+    if warn and (built := [rehearsal for rehearsal in found if rehearsal]):
         unused = [name for name in built[0].unused if all(name in one.unused for one in built)]
         if unused := [name for name in unused if name != "RayVecEnv.address"]:  # --ray_address
             logging.warning("These bindings have no effect on these runs: %s.", ", ".join(unused))

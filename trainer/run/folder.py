@@ -16,7 +16,9 @@ from trainer.run.errors import ConfigError
 CONFIG_FILE = "config.gin"
 CONFIG_HEADER = "# Every setting of this run, written by rl-trainer.\n"
 METRICS_FILE = "metrics.jsonl"
+PLANS_FOLDER = ".plans"  # of a sweep
 _LOCK_FILE = ".lock"
+_EXPERIMENT_FILES = (PLANS_FOLDER, "*seed=*/train.log", "trials/trial=*")
 _OUR_FILES = (CONFIG_FILE, METRICS_FILE, "checkpoints", "events.out.tfevents.*")
 
 
@@ -26,8 +28,11 @@ def new_folder_name(label: str) -> Path:
     return next(path for path in names if not path.exists())
 
 
-def holds_a_run(path: Path) -> bool:
-    """Refuses a folder in which a run would overwrite what it did not write."""
+def holds_a_run(path: Path, for_many: bool = False) -> bool:
+    """Refuses a folder in which a run would overwrite what it did not write.
+
+    Unless it is wanted `for_many` runs, it also refuses the folder of a sweep or a study.
+    """
     try:
         existing = next(parent for parent in (path, *path.absolute().parents) if parent.exists())
         if not existing.is_dir():
@@ -37,6 +42,11 @@ def holds_a_run(path: Path) -> bool:
             CONFIG_FILE in found
             and (path / CONFIG_FILE).read_bytes().startswith(CONFIG_HEADER.encode())
         )
+        if not (ours or for_many) and any(any(path.glob(name)) for name in _EXPERIMENT_FILES):
+            raise ConfigError(
+                f"--output_dir: {path} is the folder of a sweep or a study. Choose another for a "
+                "single run, or use `sweep` or `tune` to go on with it."
+            )
     except OSError as error:
         raise ConfigError(f"--output_dir: cannot use {path} ({error.strerror}).") from None
     if found and not ours:

@@ -32,6 +32,12 @@ class Group(NamedTuple):
     seconds: float
     curves: dict[str, Curve]  # by tag
     finished: bool
+    diverged: bool  # the ranking metric of one of its runs ended as NaN or infinity
+
+    @property
+    def flag(self) -> str:
+        """Why its score is not to be taken as it stands, if there is a reason."""
+        return "diverged" if self.diverged else "" if self.finished else "unfinished"
 
     @property
     def seeds(self) -> list[str]:
@@ -43,7 +49,7 @@ class Task(NamedTuple):
     unit: str  # of steps
     tags: list[str]  # the first is the one that ranks
     columns: list[str]  # the settings that differ
-    groups: list[Group]  # best first, and unfinished ones last
+    groups: list[Group]  # best first, and flagged ones last
 
     @property
     def shared(self) -> dict[str, str]:
@@ -114,7 +120,7 @@ def _task(runs: list[Run], metric: str | None, notes: list[str]) -> Task:
     tags = list(dict.fromkeys([metric, *tags])) if metric else tags or losses or [aim]
     sign = 1 if (mode == "'min'" if tags[0] == aim else "loss/" in tags[0]) else -1
     groups = [_group(seeds, tags, notes) for seeds in grouping.group(runs, notes)]
-    ranked = sorted(filter(None, groups), key=lambda g: (not g.finished, sign * g.iqm))
+    ranked = sorted(filter(None, groups), key=lambda g: (g.diverged, not g.finished, sign * g.iqm))
     name, unit = _subject(runs[0])
     return Task(name, unit, tags, grouping.differing([g.settings for g in ranked]), ranked)
 
@@ -125,6 +131,14 @@ def _group(seeds: grouping.Seeds, tags: list[str], notes: list[str]) -> Group | 
     if finished := any(run.finished for run in runs):
         notes += [f"Left out {_unfinished(run)}." for run in runs if not run.finished]
         runs = [run for run in runs if run.finished]
+    diverged = [run for run in seeds.runs if tags[0] in run.metrics.diverged]
+    notes += [
+        f"{run.name} diverged: its {tags[0]} is not finite from step "
+        f"{run.metrics.diverged[tags[0]]:,.0f} on."
+        + " It counts with its last finite value."
+        * (run in runs)
+        for run in diverged
+    ]
     if not runs:
         return None
     runs.sort(key=lambda run: run.settings.get(SEED, "").zfill(20))
@@ -146,7 +160,18 @@ def _group(seeds: grouping.Seeds, tags: list[str], notes: list[str]) -> Group | 
     seconds = np.mean([run.seconds_at(end) for run, end in zip(runs, ends, strict=True)])
     curves = {tag: curve for tag in tags if (curve := _curve(runs, tag))}
     interval, steps = (low, high) if len(runs) > 1 else None, float(np.mean(ends))
-    return Group(seeds.settings, runs, scores, iqm, interval, steps, seconds, curves, finished)
+    return Group(
+        seeds.settings,
+        runs,
+        scores,
+        iqm,
+        interval,
+        steps,
+        seconds,
+        curves,
+        finished,
+        bool(diverged),
+    )
 
 
 def _unfinished(run: Run) -> str:

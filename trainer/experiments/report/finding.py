@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.experiments import plans
 from trainer.experiments.jobs import LOG_FILE
 from trainer.experiments.records import LENGTH, Metrics, is_finished, literal, steps_of
 from trainer.run.errors import ConfigError
-from trainer.run.folder import METRICS_FILE, written_settings
+from trainer.run.folder import METRICS_FILE, PLANS_FOLDER, written_settings
 
 _TIMES = ("timing/epoch_time", "timing/eval_time", "timing/checkpoint_time")
+_MAX_NAMES = 10  # in one note
+_STAGE = "tune stage"  # stands as a setting
+_STAGES = {"trials": "'search'", "finals": "'fresh seeds'"}
 
 
 class Run(NamedTuple):
@@ -60,10 +64,29 @@ def _run_folders(root: str, seen: set[str], notes: list[str]) -> Iterator[Path]:
             children.clear()
             continue
         seen.add(real)
+        if PLANS_FOLDER in children:
+            notes += _unstarted(Path(folder))
         children[:] = sorted(name for name in children if name[0] != ".")
         if METRICS_FILE in files or LOG_FILE in files:
             children[:] = [name for name in children if name != "checkpoints"]
             yield Path(folder)
+
+
+def _unstarted(sweep: Path) -> list[str]:
+    try:
+        labels = plans.never_started(sweep)
+    except ValueError:
+        return [f"Cannot read {sweep / PLANS_FOLDER}, so runs that never started are not listed."]
+    names = "; ".join(labels[:_MAX_NAMES]) + " and more" * (len(labels) > _MAX_NAMES)
+    note = f"Left out {len(labels):,} of the runs planned in {sweep}, which never started: {names}."
+    return [note] if labels else []
+
+
+def _stage(folder: Path) -> dict[str, str]:
+    """A finalist was picked for its score in the search, so that seed must not join the others."""
+    path = folder.resolve()
+    stage = _STAGES.get(path.parent.name)
+    return {_STAGE: stage} if stage and path.name.startswith(("trial=", "start,")) else {}
 
 
 def _read(folder: Path, source: str, notes: list[str]) -> Run:
@@ -79,4 +102,5 @@ def _read(folder: Path, source: str, notes: list[str]) -> Run:
     steps, epochs = (limit if type(limit) in (int, float) else math.inf for limit in limits)
     # The log alone can say so, because people delete checkpoints to save space.
     reached = metrics.steps >= steps or metrics.rows[-1].get("epoch", 0) >= epochs
-    return Run(str(folder), source, settings, metrics, reached or is_finished(folder, settings))
+    finished = reached or is_finished(folder, settings)
+    return Run(str(folder), source, settings | _stage(folder), metrics, finished)

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from trainer.experiments.records import SEED, essentials
@@ -24,10 +25,11 @@ def split(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]
 
 def group(runs: Sequence[Run], notes: list[str]) -> list[Seeds]:
     """A backend or a folder divides runs only where a seed would otherwise count twice."""
+    folders: dict[str, str] = {}
     views: list[Callable[[Run], dict[str, str]]] = [
         lambda run: essentials(run.settings),
         lambda run: {k: v for k, v in run.settings.items() if k != "train_rl.import_paths"},
-        lambda run: run.settings | {FOLDER: run.source, "train_rl.import_paths": "[]"},
+        lambda run: run.settings | {FOLDER: folders[run.name], "train_rl.import_paths": "[]"},
     ]
 
     def divide(some: Sequence[Run], depth: int) -> list[Seeds]:
@@ -38,12 +40,29 @@ def group(runs: Sequence[Run], notes: list[str]) -> list[Seeds]:
         for part in split(some, lambda run: frozenset(settings(run).items())):
             by_seed = split(part, lambda run: run.settings.get(SEED, run.name))
             if len(by_seed) < len(part) and depth + 1 < len(views):
-                found += divide(part, depth + 1)
+                folders.update(_folders(part))
+                found += (pieces := divide(part, depth + 1))
+                if depth == 0 and any(len(piece.runs) < len(by_seed) for piece in pieces):
+                    first, second, *_ = max(by_seed, key=len)
+                    notes.append(
+                        f"{first.name} and {second.name} have the same seed, so their group is "
+                        f"divided by {', '.join(differing([p.settings for p in pieces]))}."
+                    )
             else:
                 found.append(Seeds(settings(part[0]), [_one_of(same, notes) for same in by_seed]))
         return found
 
     return divide(runs, 0)
+
+
+def _folders(runs: list[Run]) -> dict[str, str]:
+    """By run. Siblings that are named one by one, as by `sweep/*`, count as their parent."""
+    folders = {run.name: run.source for run in runs}
+    named = (run for run in runs if Path(run.source).expanduser() == Path(run.name))
+    for siblings in split(named, lambda run: Path(run.name).parent):
+        if len(by_seed := split(siblings, lambda run: run.settings.get(SEED, run.name))) > 1:
+            folders |= {first.name: str(Path(first.name).parent) for first, *_ in by_seed}
+    return folders
 
 
 def _one_of(copies: list[Run], notes: list[str]) -> Run:

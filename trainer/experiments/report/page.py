@@ -146,7 +146,7 @@ def _table(task: Task) -> Iterator[str]:
     for rank, group in enumerate(task.groups):
         checked = " checked" * (rank < plots.in_colour(task))
         interval = " to ".join(map(figure, group.interval)) if group.interval else "–"
-        interval = interval if group.finished else '<span class="flag">unfinished</span>'
+        interval = f'<span class="flag">{group.flag}</span>' if group.flag else interval
         yield f'<tr {_marks(task, rank)}><td><label><input type="checkbox"{checked} '
         yield f'aria-label="{_e(task.label(group))}"><svg width="26" height="8">'
         yield '<path class="line" d="M0,4h26"/></svg></label></td>'

@@ -68,7 +68,7 @@ def _legend(task: Task) -> list[str]:
     entries = []
     for group in task.groups[: plots.in_colour(task)]:
         interval = f" ({' to '.join(map(figure, group.interval))})" if group.interval else ""
-        state = f"n = {len(group.runs)}" + ", unfinished" * (not group.finished)
+        state = f"n = {len(group.runs)}" + f", {group.flag}" * bool(group.flag)
         entries.append(
             _wrapped(f"{figure(group.iqm)}{interval}, {state}: {task.label(group)}", 150)
         )

@@ -28,7 +28,7 @@ def render(comparison: Comparison) -> bytes:
                     _text(f"[{', '.join(group.seeds)}]"),
                     round(group.steps),
                     round(float(group.seconds), 3),
-                    "yes" if group.finished else "no",
+                    {"": "yes", "unfinished": "no"}.get(group.flag, group.flag),
                 ]
             )
     return file.getvalue().encode("utf-8-sig")  # without the mark, Excel guesses another encoding

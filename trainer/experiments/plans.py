@@ -1,0 +1,67 @@
+"""What sweeps meant to run, so that a report can name the runs that never started.
+
+A plan's folder is named after its content. The jobs of an array all write the same list of labels,
+and each its own file of places, so they need no lock.
+"""
+
+import collections
+import hashlib
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from trainer.experiments.jobs import LOG_FILE
+from trainer.run.errors import ConfigError
+from trainer.run.folder import METRICS_FILE, PLANS_FOLDER
+
+FORMAT_VERSION = 1
+_LABELS = "labels.json"
+
+
+def record(folder: Path, labels: list[str], names: list[str], index: int | None) -> None:
+    """`names` are the folders of all the runs, or of the one at `index`."""
+    plan = folder / PLANS_FOLDER / hashlib.sha256(json.dumps(labels).encode()).hexdigest()[:12]
+    try:
+        plan.mkdir(parents=True, exist_ok=True)
+        _write(plan / _LABELS, labels)
+        part = "all" if index is None else index
+        _write(plan / f"places-{part}.json", dict(enumerate(names, index or 0)))
+    except OSError as error:
+        raise ConfigError(f"--output_dir: cannot write in {folder} ({error.strerror}).") from None
+
+
+def never_started(folder: Path) -> list[str]:
+    """Their labels. Raises ValueError if a plan cannot be read."""
+    started = {p.parent.name for file in (LOG_FILE, METRICS_FILE) for p in folder.glob(f"*/{file}")}
+    missing = collections.Counter[str]()
+    try:
+        for path in sorted(folder.glob(f"{PLANS_FOLDER}/*/{_LABELS}")):
+            places = {}
+            for part in sorted(path.parent.glob("places-*.json"), key=lambda p: p.stat().st_mtime):
+                places.update(_read(part))
+            # A job that never ran chose no folder, but an earlier sweep may have trained its run.
+            spare = collections.Counter(n.rpartition("_")[0] for n in started - {*places.values()})
+            runs = [(str(label), places.get(str(n))) for n, label in enumerate(_read(path))]
+            unplaced = collections.Counter(label for label, name in runs if not name)
+            absent = (label for label, name in runs if name and name not in started)
+            missing |= unplaced - spare + collections.Counter(absent)
+    except (OSError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(error) from None
+    return list(missing.elements())
+
+
+def _write(path: Path, runs: Any) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # Other jobs may write `path` too.
+    try:
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "runs": runs}))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Any:
+    stored = json.loads(path.read_bytes())
+    if stored["format_version"] != FORMAT_VERSION:
+        raise ValueError("another format")
+    return stored["runs"]
