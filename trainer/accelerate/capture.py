@@ -96,6 +96,14 @@ class Captured:
         assert graph.replay is not None
         return graph.replay()
 
+    def again(self) -> Any:
+        """A call without arguments, by one who knows that no module has changed since the last."""
+        graph = self._graphs.get(())
+        if graph is None or graph.replay is None or graph.calls + 1 == graph.next_check:
+            return self()
+        graph.calls += 1
+        return graph.replay()
+
     def _call_eagerly(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_nest(self._to_tensor, (args, kwargs))
         with DRAWING if self._accelerator.enabled else contextlib.nullcontext():

@@ -35,13 +35,17 @@ class Actor:
         self.captured = Captured(self._act, "Acting", accelerator)
         self._captured_random = Captured(self._act_randomly, "Random acting", accelerator)
 
-    def __call__(self, obs: Obs, randomly: bool = False) -> np.ndarray:
-        """The packed actions. The next call overwrites them."""
+    def __call__(self, obs: Obs, randomly: bool = False, goes_on: bool = False) -> np.ndarray:
+        """The packed actions, which the next call overwrites.
+
+        `goes_on` says that only the environments have run since the last call.
+        """
         for name, (array, tensor) in self._obs.items():
             array[...] = obs[name]
             if not self._on_cpu:
                 tensor.copy_(torch.from_numpy(array))
-        self._captured_random() if randomly else self.captured()
+        captured = self._captured_random if randomly else self.captured
+        captured.again() if goes_on else captured()
         if not self._on_cpu:
             self.action[...], self._packed_array[...] = self._action.cpu(), self._packed.cpu()
         return self._packed_array

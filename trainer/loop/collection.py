@@ -74,7 +74,7 @@ class Collector:
         for position in range(first, self._steps):
             stop.check()
             actor.refresh(position)
-            packed = actor(self._obs, position < random_until)
+            packed = actor(self._obs, position < random_until, position > first)
             if is_float and math.isnan(sum(packed.ravel().tolist())):
                 raise RunError(
                     f"The policy's action became NaN at environment step "

@@ -1,7 +1,7 @@
 """A graph, compiled."""
 
-import contextlib
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,7 +41,7 @@ class Program:
             task.kernel for jobs in compiled for job in jobs for task in job
         )
         is_shared = any(len(jobs) > 1 for jobs in compiled)
-        self._lock = helpers().in_use if is_shared else contextlib.nullcontext()
+        self._lock = helpers().in_use if is_shared else threading.Lock()
         self._calls: list[Callable[[], Any]] = []
         words: list[int] = []
         for stage in [*stages, None]:
