@@ -1,6 +1,8 @@
 """Start-up, memory, waiting environments, replay and checkpoints: the costs around training."""
 
 import argparse
+import contextlib
+import functools
 import json
 import statistics
 import subprocess
@@ -121,6 +123,35 @@ def waiting() -> None:
         )
 
 
+def overlap() -> None:
+    """The environments are made to wait as long as the updates take."""
+    import trainer
+
+    def run(algorithm: Any, n_envs: int, steps: int, pause: float, mode: bool) -> dict[str, float]:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+            return trainer.train_rl(
+                folder,
+                env_class=Waiting,
+                env_kwargs={"step": pause},
+                vec_env_class=functools.partial(trainer.SubprocVecEnv, n_workers=n_envs),
+                algorithm=algorithm,
+                n_envs=n_envs,
+                steps_per_epoch=steps,
+                n_epochs=2,
+                eval_every=0,
+                async_mode=mode,
+            ).metrics
+
+    ppo = functools.partial(trainer.PPO, n_steps=64, hidden_sizes=(256, 256))
+    for name, algorithm, n_envs, steps in (("PPO", ppo, 4, 4096), ("SAC", trainer.SAC, 1, 520)):
+        pause = run(algorithm, n_envs, steps, 0, False)["timing/update_time"] * n_envs / steps
+        usual, overlapped = (run(algorithm, n_envs, steps, pause, mode) for mode in (False, True))
+        print(
+            f"{name}, with a step of {1e3 * pause:.1f} ms: {usual['timing/fps']:,.0f} steps/s, and "
+            f"{overlapped['timing/fps']:,.0f} with --async_mode"
+        )
+
+
 def replay() -> None:
     """A million transitions of Hopper's shapes, in episodes of 200 steps."""
     from stable_baselines3.common.buffers import ReplayBuffer
@@ -212,7 +243,8 @@ def checkpoints() -> None:
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (startup, memory, waiting, replay, frames, checkpoints)
+        part.__name__: part
+        for part in (startup, memory, waiting, overlap, replay, frames, checkpoints)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), help="default: all")
