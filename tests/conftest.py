@@ -3,6 +3,7 @@ import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import absl.logging  # noqa: F401  # Imported later, it would keep a stream that capsys then closes.
 import gin
 import pytest
 import torch
