@@ -1,5 +1,7 @@
 """The limit of a workload: its bare environment steps, and its updates' matrix multiplies."""
 
+import functools
+import math
 import time
 import timeit
 from collections.abc import Callable
@@ -111,13 +113,17 @@ def limit(
 
 
 def _serve() -> None:
-    speed = best_flops_per_second()
+    """The machine's speed drifts, so each answer uses the best rates of all requests so far."""
+    speed, counted = 0.0, functools.cache(lambda name: update_flops(WORKLOADS[name]))
+    steps: dict[str, float] = {}
     for name in processes.requests():
         with processes.replying_to_errors():
-            workload = WORKLOADS[name]
-            flops, cores = update_flops(workload), usable_cores()
-            steps = {row: step_seconds(workload, b) for row, b in workload.rows(name).items()}
-            processes.reply({k: limit(workload, s, flops, speed, cores) for k, s in steps.items()})
+            workload, limits = WORKLOADS[name], {}
+            speed = max(speed, best_flops_per_second())
+            for row, backend in workload.rows(name).items():
+                steps[row] = min(steps.get(row, math.inf), step_seconds(workload, backend))
+                limits[row] = limit(workload, steps[row], counted(name), speed, usable_cores())
+            processes.reply(limits)
 
 
 if __name__ == "__main__":

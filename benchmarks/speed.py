@@ -114,19 +114,24 @@ def _build_all(options: argparse.Namespace) -> None:
 
 
 def _measure(options: argparse.Namespace, remembered: dict[str, Row], saved: Results) -> None:
-    limits: Row = {}
-    if options.limits:
-        with Child(sys.executable, "benchmarks.limits") as child:
-            for name in options.workloads:
-                try:
-                    limits |= child.ask(name)
-                except (Unavailable, Failed) as error:
-                    saved.explain(f"The limit of {name}", Failed(str(error)))
-    for name in options.workloads:
-        for row, entries in _Race(name, options, saved).run(remembered.get(name, {})).items():
-            saved.add(row, entries | ({"limit": limits[row]} if row in limits else {}))
-            found = (f"{NAMES[k]} {figure(entries, k)}" for k in entries)
-            print(f"{row}: {', '.join(found)}", file=sys.stderr, flush=True)
+    with contextlib.ExitStack() as stack:
+        child = options.limits and stack.enter_context(Child(sys.executable, "benchmarks.limits"))
+
+        def limits_of(name: str) -> Row:
+            try:
+                return child.ask(name) if child else {}
+            except (Unavailable, Failed) as error:
+                saved.explain(f"The limit of {name}", Failed(str(error)))
+                return {}
+
+        for name in options.workloads:
+            before = limits_of(name)
+            rows = _Race(name, options, saved).run(remembered.get(name, {}))
+            limits = before and limits_of(name)
+            for row, entries in rows.items():
+                saved.add(row, entries | ({"limit": limits[row]} if row in limits else {}))
+                found = (f"{NAMES[k]} {figure(entries, k)}" for k in entries)
+                print(f"{row}: {', '.join(found)}", file=sys.stderr, flush=True)
 
 
 def report(rows: dict[str, Row]) -> str:

@@ -78,10 +78,14 @@ class _Writer:
         # Several vectors at once hide the latency of a running total.
         self._lanes = processor().lanes * (4 if step.axes and len(step.values) < 3 else 1)
         pointers = self._f.arguments(["ptr"] * (len(loaded) + len(stored)))
+        widths = {min(self._last[0], self._lanes), self._last[0] % self._lanes} - {0}
         self._scalars = {
-            x: self._f.load(pointer, x.dtype, 1)
-            for x, pointer in zip(loaded, pointers, strict=False)
-            if not any(x.strides)
+            lanes: {
+                x: self._f.load(pointer, x.dtype, lanes, stride=0)
+                for x, pointer in zip(loaded, pointers, strict=False)
+                if not any(x.strides)
+            }
+            for lanes in sorted(widths)
         }
         self._walk(sorted(axes, key=lambda axis: axis[1]), pointers, 1, None)
         self.kernel: Kernel = self._f.finish()
@@ -132,7 +136,7 @@ class _Writer:
 
     def _compute(self, pointers: list[str], lanes: int, totals: list[Vector]) -> list[Vector]:
         """Everything is loaded before anything is stored, so a result may replace an operand."""
-        known = {x: self._f.shuffle(scalar, [0] * lanes) for x, scalar in self._scalars.items()}
+        known = dict(self._scalars[lanes])
         for x, pointer, step in zip(self._loaded, pointers, self._last[2], strict=False):
             if x not in known:
                 known[x] = self._f.load(pointer, x.dtype, lanes, step // x.dtype.itemsize)

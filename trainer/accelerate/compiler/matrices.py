@@ -36,7 +36,8 @@ def product_jobs(a: np.ndarray, b: np.ndarray, out: np.ndarray, threads: int) ->
                 _blocks(range(b.shape[-2]), _DEPTH),
                 _blocks(range(b.shape[-1]), lanes * (4 if registers >= 32 else 2)),
             ):
-                for first, count, height in _tiles(len(rows), 6 if len(columns) > lanes else 8):
+                is_narrow = len(columns) <= lanes * registers // 16
+                for first, count, height in _tiles(len(rows), 10 if is_narrow else 6):
                     row = rows.start + first
                     arguments = [
                         *(left, offsets[0][row:], offsets[1][inner.start :]),
