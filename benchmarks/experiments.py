@@ -16,8 +16,8 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks import sealed_ray
+from benchmarks.processes import ENTRY
 
-_ENTRY = [sys.executable, str(Path(__file__).parents[1] / "rl_trainer.py")]
 _RUNS, _N_ENVS = 8, 8
 _SECONDS = 3  # for each measurement of a step
 
@@ -26,7 +26,7 @@ def _timed(*commands: list[str]) -> tuple[float, float]:
     """Wall and CPU seconds. The second leaves out environment workers."""
     wall, cpu = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     for command in commands:
-        subprocess.run([*_ENTRY, *command], check=True, capture_output=True)
+        subprocess.run([*ENTRY, *command], check=True, capture_output=True)
     return time.perf_counter() - wall, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import psutil
+from benchmarks.processes import ENTRY
 
-_ENTRY = [sys.executable, str(Path(__file__).parents[1] / "rl_trainer.py")]
 
 
 class Waiting(gym.Env):
@@ -44,7 +44,7 @@ def _train(folder: str, config: str, *bindings: str) -> subprocess.Popen[str]:
         *(f"--config={b}" for b in bindings),
     ]
     return subprocess.Popen(
-        [*_ENTRY, *flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        [*ENTRY, *flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     )
 
 

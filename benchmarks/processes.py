@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, Self
 
 ROOT = Path(__file__).parents[1]
+ENTRY = [sys.executable, str(ROOT / "rl_trainer.py")]
 _PEERS = ROOT / ".venv" / "benchmarks"
 _MARK = "benchmark reply: "  # libraries print too
 _INSTALL = "`make peers` installs it"

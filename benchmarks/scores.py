@@ -1,85 +1,87 @@
-"""Train configs on several seeds, and score each final policy over 100 fresh episodes."""
+"""Train shipped configs on several seeds, and tabulate their returns beside published ones.
+
+The same command resumes. Delete the folder after a change to the code or to a config.
+"""
 
 import argparse
 import concurrent.futures
-import json
-import statistics
+import csv
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
-_ENTRY = [sys.executable, str(Path(__file__).parents[1] / "rl_trainer.py")]
+from benchmarks.processes import ENTRY, Failed
+from benchmarks.published import CUT_SHORT, PUBLISHED
+from benchmarks.results import table
+from trainer.run.machine import usable_cores
 
-
-def score(config: str, seed: int, bindings: list[str]) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [
-            f"--config_file={config}.gin",
-            f"--seed={seed}",
-            *(f"--config={b}" for b in bindings),
-        ]
-        started = time.perf_counter()
-        _run(*flags, f"--output_dir={folder}")
-        seconds = time.perf_counter() - started
-        result = json.loads(_run("evaluate", f"--output_dir={folder}", "--episodes=100"))
-        last = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
-    found = {"return": result["mean_return"], "success": result["info"].get("is_success")}
-    return {
-        "config": config,
-        "seed": seed,
-        "steps": last["env_steps"] or last["gradient_steps"],
-        "seconds": seconds,
-    } | found
+_ONE_CORE = ["--jobs=1", "--num_threads=1", "--vec_env_class=DummyVecEnv"]
+_LAST_POLICY = ["train_rl.eval_every = 1000000", "train_rl.eval_episodes = 100"]
+_HEADER = ["config", "steps", "seconds", "return", "95% interval", "published", "at steps", "by"]
 
 
-def _run(*arguments: str) -> str:
-    done = subprocess.run([*_ENTRY, *arguments], capture_output=True, text=True, check=False)
+def train(name: str, options: argparse.Namespace) -> dict[str, str]:
+    """The config's row of `report`."""
+    folder = options.output_dir / name
+    length = [f"train_rl.total_steps = {CUT_SHORT[name]}"] if name in CUT_SHORT else []
+    bindings = [f"--config={text}" for text in (*_LAST_POLICY, *length, *options.config)]
+    run = [f"--config_file={name}.gin", f"--seeds={options.seeds}", f"--output_dir={folder}"]
+    _command("sweep", *run, *_ONE_CORE, *bindings)
+    _command("report", str(folder), f"--to={folder / 'table.csv'}")
+    with (folder / "table.csv").open(encoding="utf-8-sig", newline="") as file:
+        found, *others = csv.DictReader(file)
+    if others:
+        raise Failed(f"{folder} also holds runs with other settings. Delete it, or choose another.")
+    return found
+
+
+def line(name: str, found: dict[str, str]) -> list[str]:
+    interval = " to ".join(_number(float(found[end])) for end in ("low", "high") if found[end])
+    cost = [f"{float(found[key]):,.0f}" for key in ("steps", "seconds")]
+    ours = [f"`{name}`", *cost, _number(float(found["iqm"])), interval or "–"]
+    if not (score := PUBLISHED.get(name)):
+        return [*ours, "–", "–", "–"]
+    theirs = _number(score.mean) + f" ± {_number(score.spread)}" * bool(score.spread)
+    is_below = name not in CUT_SHORT and float(found["iqm"]) < score.mean - score.spread
+    return [*ours, theirs + " (ours is below)" * is_below, f"{score.steps:,}", score.source]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _command(*arguments: str) -> None:
+    done = subprocess.run([*ENTRY, *arguments], capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr}")
-    return done.stdout
+        raise Failed(done.stderr.strip())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("configs", nargs="+", help="names such as ppo_cartpole")
-    parser.add_argument("--seeds", default="0,1,2")
-    parser.add_argument("--config", action="append", default=[], help="a gin binding for every run")
-    parser.add_argument(
-        "--jobs", type=int, default=1, help="runs at once; above 1, times are longer"
-    )
-    parser.add_argument("--to", type=Path, help="a file to which each run adds a line of JSON")
-    arguments = parser.parse_args()
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scores", description=__doc__)
+    add = parser.add_argument
+    add("configs", nargs="*", help="names such as ppo_cartpole (default: the whole table)")
+    add("--output_dir", type=Path, default=Path("runs/scores"), help="a sweep for each config")
+    add("--seeds", default="0,1,2")
+    add("--config", action="append", default=[], help="a gin binding for every run")
+    add("--jobs", type=int, default=usable_cores(), help="configs at once (default: one a core)")
+    options = parser.parse_args(arguments)
 
-    print("| config | steps | median return | each seed | median seconds |")
-    print("| --- | --- | --- | --- | --- |")
-    with concurrent.futures.ThreadPoolExecutor(arguments.jobs) as pool:
-        seeds = [int(seed) for seed in arguments.seeds.split(",")]
-        futures = {
-            c: [pool.submit(score, c, s, arguments.config) for s in seeds]
-            for c in arguments.configs
-        }
-        for config, pending in futures.items():
-            runs = [future.result() for future in pending]
-            if arguments.to:
-                with arguments.to.open("a") as file:
-                    file.writelines(json.dumps(run) + "\n" for run in runs)
-            each = ", ".join(map(_describe, runs))
-            middle, seconds = (
-                statistics.median(run[key] for run in runs) for key in ("return", "seconds")
-            )
-            print(
-                f"| {config} | {runs[0]['steps']:,} | {middle:.5g} | {each} | {seconds:.0f} |",
-                flush=True,
-            )
-
-
-def _describe(run: dict[str, Any]) -> str:
-    return f"{run['return']:.4g}" + (
-        "" if run["success"] is None else f" ({run['success']:.0%} success)"
-    )
+    names, lines = list(dict.fromkeys(options.configs or PUBLISHED)), {}
+    pool = concurrent.futures.ThreadPoolExecutor(options.jobs)
+    try:
+        futures = {pool.submit(train, name, options): name for name in names}
+        for future in concurrent.futures.as_completed(futures):
+            name = futures[future]
+            try:
+                lines[name] = line(name, future.result())
+                print(" | ".join(lines[name]), file=sys.stderr, flush=True)
+            except Failed as error:
+                print(f"{name} failed:\n{error}", file=sys.stderr, flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(table(_HEADER, [lines[name] for name in names if name in lines]))
+    if len(lines) < len(names):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

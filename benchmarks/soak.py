@@ -10,8 +10,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from benchmarks.processes import ENTRY
 
-_ENTRY = [sys.executable, str(Path(__file__).parents[1] / "rl_trainer.py")]
 _COMMON = ["train_rl.checkpoint_every = 1", "train_rl.eval_episodes = 2", "train_rl.n_epochs = 30"]
 _RUNS = {
     "ppo_pendulum.gin": ["PPO.n_steps = 64", "train_rl.steps_per_epoch = 512"],
@@ -24,7 +24,7 @@ def _start(config: str, folder: Path) -> subprocess.Popen[str]:
     flags = [f"--config_file={config}", f"--output_dir={folder}"]
     flags += [f"--config={binding}" for binding in _COMMON + _RUNS[config]]
     return subprocess.Popen(
-        [*_ENTRY, *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [*ENTRY, *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
 
 

@@ -1,0 +1,100 @@
+"""Time whole commands, start-up included, to a policy that reaches the task's target return."""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.processes import ENTRY, ROOT
+
+EPISODES = 20
+
+
+class Task(NamedTuple):
+    env: str
+    target: float
+    every: int  # steps between evaluations, on both sides
+    backend: str  # our fastest
+
+
+TASKS = {
+    "ppo_cartpole": Task("CartPole-v1", 475, 2048, "DummyVecEnv"),
+    "ppo_acrobot": Task("Acrobot-v1", -90, 8192, "NativeVecEnv"),
+    "ppo_pendulum": Task("Pendulum-v1", -200, 4096, "NativeVecEnv"),
+    "ppo_lunarlander": Task("LunarLander-v3", 200, 16384, "SubprocVecEnv"),
+}
+
+
+def ours(name: str, seed: int, folder: str) -> dict[str, Any]:
+    task = TASKS[name]
+    bindings = [
+        f"train_rl.steps_per_epoch = {task.every}",
+        "train_rl.eval_every = 1",
+        f"train_rl.eval_episodes = {EPISODES}",
+        f"train_rl.n_eval_envs = {EPISODES}",
+        "train_rl.callbacks = [@EarlyStopping]",
+        f"EarlyStopping.threshold = {task.target}",
+    ]
+    flags = [f"--config_file={name}.gin", f"--seed={seed}", f"--vec_env_class={task.backend}"]
+    _output([*ENTRY, *flags, f"--output_dir={folder}", *(f"--config={b}" for b in bindings)])
+    rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    return {
+        "steps": rows[-1]["env_steps"],
+        "reached": rows[-1]["eval/episode_return"] >= task.target,
+        "eval_seconds": sum(row["timing/eval_time"] for row in rows),
+    }
+
+
+def sb3(name: str, seed: int, folder: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "benchmarks.solving_sb3", name, str(seed), folder]
+    return json.loads(_output(command).splitlines()[-1])
+
+
+def _output(command: list[str]) -> str:
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def _seconds(side: Any, name: str, seed: int) -> float:
+    """Without the evaluations. Infinite if the whole run did not reach the target."""
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        result = side(name, seed, folder)
+        seconds = time.perf_counter() - started - result["eval_seconds"]
+    ending = f"{seconds:.1f} s, {result['steps']:,} steps" + ", not reached" * (
+        not result["reached"]
+    )
+    print(f"{name}, seed {seed}, {side.__name__}: {ending}", file=sys.stderr, flush=True)
+    return seconds if result["reached"] else math.inf
+
+
+def main() -> None:
+    from benchmarks.results import table  # which SB3's process should not spend time importing
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.solving", description=__doc__)
+    parser.add_argument("configs", nargs="*", help=f"default: {' '.join(TASKS)}")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
+    if unknown := set(options.configs) - set(TASKS):
+        parser.error(f"no task {', '.join(unknown)}; the choices are {', '.join(TASKS)}")
+
+    lines = []
+    for name in options.configs or TASKS:
+        pairs = [[_seconds(side, name, seed) for side in (ours, sb3)] for seed in options.seeds]
+        sides = list(zip(*pairs, strict=True))
+        each = [", ".join(f"{seconds:.1f}" for seconds in side) for side in sides]
+        ratio = statistics.median(sides[1]) / statistics.median(sides[0])
+        lines.append([f"`{name}`", f"{TASKS[name].target:g}", *each, f"{ratio:.1f}×"])
+    print(table(["config", "target", "our seconds", "SB3's", "ratio of the medians"], lines))
+
+
+if __name__ == "__main__":
+    main()
