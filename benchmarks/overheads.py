@@ -16,8 +16,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import psutil
-from benchmarks.processes import ENTRY
 
+from benchmarks.processes import ENTRY
 
 
 class Waiting(gym.Env):

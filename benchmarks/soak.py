@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
 from benchmarks.processes import ENTRY
 
 _COMMON = ["train_rl.checkpoint_every = 1", "train_rl.eval_episodes = 2", "train_rl.n_epochs = 30"]
