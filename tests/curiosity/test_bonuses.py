@@ -10,7 +10,8 @@ from torch import nn
 
 import trainer
 from trainer.accelerate.capture import Accelerator
-from trainer.curiosity.base import BonusSetup, Steps
+from trainer.algorithms.learner import Setup
+from trainer.curiosity.base import Steps
 from trainer.curiosity.icm import ActionCode
 from trainer.curiosity.memory import EpisodicMemory
 from trainer.curiosity.pairs import History
@@ -19,7 +20,7 @@ from trainer.envs.spec import EnvSpec
 
 def make(kind, size=1, n_envs=1, actions=None, accelerate=True, **settings):
     spec = EnvSpec.of(spaces.Box(-99, 99, (size,)), actions or spaces.Discrete(2))
-    return kind(BonusSetup(spec, n_envs, accelerator=Accelerator(accelerate)), **settings)
+    return kind(Setup(spec, n_envs, accelerator=Accelerator(accelerate)), **settings)
 
 
 def steps_of(reached, last=None, skipped=None, before=None, action=None):

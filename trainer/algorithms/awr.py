@@ -38,8 +38,7 @@ class AWR(OnPolicy):
         self.actor_optimizer = Optimizer(self.policy.own_parameters(), *settings)
 
     def make_experience(self) -> Experience:
-        steps = max(self.buffer_size // self.n_envs, self.n_steps)
-        return self._experience(steps)
+        return self.make_ring(max(self.buffer_size // self.n_envs, self.n_steps), "buffer_size")
 
     def learn(self, experience: Experience, clock: Clock) -> None:
         """Algorithm 1: fit V to λ-returns, then imitate actions in proportion to exp(A / β)."""

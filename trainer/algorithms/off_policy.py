@@ -74,7 +74,7 @@ class OffPolicy(Algorithm):
             self.spec.observation_layout() | {"action": self.spec.action_layout()},
             steps * self.n_envs,
         )
-        return self._experience(steps, on_disk=self.storage == "disk" or too_large)
+        return self.make_ring(steps, "buffer_size", on_disk=self.storage == "disk" or too_large)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
         for _ in range(self._updates_due(clock)):

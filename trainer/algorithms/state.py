@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.learner import Learner
 from trainer.networks.optimizer import Optimizer
 
 
@@ -17,7 +17,7 @@ class AlgorithmState:
     generators, whatever has a `state_dict`, and the numbers that have changed since it was built.
     """
 
-    def __init__(self, algorithm: Algorithm) -> None:
+    def __init__(self, algorithm: Learner) -> None:
         self._algorithm = algorithm
         self._as_built = dict(vars(algorithm))
         self._settings = {field.name for field in dataclasses.fields(algorithm)}

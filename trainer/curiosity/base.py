@@ -3,18 +3,18 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import nn
 
-from trainer.algorithms.base import Algorithm, Metrics, Setup, Sizes
+from trainer.algorithms.learner import Learner, Metrics, Setup, Sizes
 from trainer.envs.spec import Obs
 from trainer.networks.encoders import Features
 from trainer.networks.layers import Activation, mlp
 from trainer.networks.observations import Normalizer, Reader
 from trainer.run.errors import ConfigError
-from trainer.run.settings import FIXED, Count, CountOrZero, Scheduled
+from trainer.run.settings import FIXED, Count, CountOrZero, Reference, Scheduled
 
 
 class Steps(NamedTuple):
@@ -36,18 +36,16 @@ def take(obs: Obs, rows: np.ndarray) -> Obs:
     return {name: leaf.take(rows, 0) for name, leaf in obs.items()}
 
 
-@dataclasses.dataclass
-class BonusSetup(Setup):
-    """A bonus has a clock of its own, whose gradient steps are not the agent's."""
-
-
-class Curiosity(Algorithm):
+class Curiosity(Learner):
     """Subclasses define `bonus`, and if they have networks `build` and `update`.
 
     It learns beside the agent, and like an algorithm has checked settings, a captured `update` and
-    `infer`, and state that is found by attribute.
+    `infer`, and state that is found by attribute. Its clock counts its own gradient steps.
     """
 
+    chosen_by: ClassVar[str] = "train_rl.curiosity"
+
+    setup: Setup = dataclasses.field(kw_only=False)
     scale: Scheduled = 1.0
     warmup_steps: CountOrZero = 0  # environment steps with no bonus
     load_from: str | os.PathLike | None = None  # a run whose networks are taken, and frozen
@@ -56,14 +54,8 @@ class Curiosity(Algorithm):
     hidden_sizes: Sizes = (64,)
     embedding_size: Annotated[Count, FIXED] = 32
     activation: Annotated[Activation, FIXED] = "relu"
+    encoder: Annotated[Reference | None, FIXED] = None
     keys: Annotated[Sequence[str | int] | None, FIXED] = None
-
-    # An agent's settings, which as class variables are none of a bonus's.
-    gamma: ClassVar  # type: ignore[misc]
-    critic_hidden_sizes: ClassVar  # type: ignore[misc]
-    share_encoder: ClassVar  # type: ignore[misc]
-    actor_keys: ClassVar  # type: ignore[misc]
-    critic_keys: ClassVar  # type: ignore[misc]
 
     def build(self) -> None:
         """Make any networks and optimisers."""
@@ -72,10 +64,10 @@ class Curiosity(Algorithm):
         """A number for each step, which the trainer scales. Called once for each rollout."""
         raise NotImplementedError
 
-    def learn(self, steps: Steps) -> Metrics | None:  # type: ignore[override]
+    def learn(self, steps: Steps) -> Metrics | None:
         """Called after `bonus`. By default, one pass of `update` over the rollout."""
         rows = (~steps.skipped).nonzero()[0]
-        if len(rows) and type(self).update is not Algorithm.update:
+        if len(rows) and type(self).update is not Learner.update:
             size = min(self.batch_size, len(steps.skipped))
             for batch in np.resize(self.rng.permutation(rows), (-(-len(rows) // size), size)):
                 self.update(steps.take(batch))
@@ -93,12 +85,6 @@ class Curiosity(Algorithm):
     def log(self, name: str, value: Any) -> None:
         self.setup.means.add(f"curiosity/{name}", float(value))
 
-    def refuse(self, reason: str, setting: str | None = None) -> NoReturn:
-        name = type(self).__name__
-        raise ConfigError(
-            f"{name} {reason}.", f"{name}.{setting}" if setting else "train_rl.curiosity"
-        )
-
     @property
     def reader(self) -> Reader:
         """Turns raw observations into floats. Its statistics follow the policy's until frozen."""
@@ -110,10 +96,3 @@ class Curiosity(Algorithm):
                 problem = error.message.removeprefix("actor_keys or critic_keys: ")
                 self.refuse(f"cannot read the observation: {problem.rstrip('.')}", "keys")
         return self._reader
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.setup, BonusSetup):
-            name = type(self).__name__
-            message = f"{name} is a bonus, not an algorithm. Write train_rl.curiosity = @{name}."
-            raise ConfigError(message, "train_rl.algorithm")
-        super().__post_init__()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from absl import logging
 from torch import Tensor, nn
 
-from trainer.algorithms.base import Metrics
+from trainer.algorithms.learner import Metrics
 from trainer.curiosity.base import Curiosity, Steps
 from trainer.curiosity.comparators import Concatenated, Distance
 from trainer.curiosity.memory import EpisodicMemory
@@ -71,7 +71,7 @@ class EpisodicCuriosity(Curiosity):
         is_trained = self.setup.clock.gradient_steps > 0
         return (self.offset - similarity) * is_trained
 
-    def learn(self, steps: Steps) -> None:  # type: ignore[override]
+    def learn(self, steps: Steps) -> None:
         history = self.history
         history.add(steps)
         self._check_episodes()

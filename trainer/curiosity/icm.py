@@ -4,7 +4,7 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from trainer.algorithms.base import Metrics
+from trainer.algorithms.learner import Metrics
 from trainer.curiosity.base import Steps
 from trainer.curiosity.surprise import Surprise
 from trainer.envs.spec import EnvSpec

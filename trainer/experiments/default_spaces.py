@@ -44,7 +44,7 @@ _SPACES: dict[str, dict[str, Any]] = {
     "BC": {**_OFFLINE, "tau": None},
     "CQL": {**_OFFLINE, "conservative_weight": ("log", 0.1, 20.0)},
     "IQL": {**_OFFLINE, "expectile": ("uniform", 0.6, 0.95), "beta": ("log", 0.5, 10.0)},
-    "Curiosity": {"gamma": None, "learning_rate": ("log", 1e-4, 3e-3), "scale": ("log", 1e-4, 1.0)},
+    "Curiosity": {"learning_rate": ("log", 1e-4, 3e-3), "scale": ("log", 1e-4, 1.0)},
     "EpisodicCuriosity": {"scale": ("log", 3e-3, 0.3), "k": ("int", 2, 8)},
     "ICM": {"scale": ("log", 3e-4, 0.1), "beta": ("uniform", 0.05, 0.8)},
     "RND": {"scale": ("log", 3e-4, 0.1)},

@@ -11,7 +11,7 @@ from absl import logging
 from trainer.algorithms.base import Algorithm, Clock
 from trainer.algorithms.on_policy import OnPolicy
 from trainer.algorithms.state import AlgorithmState
-from trainer.curiosity.base import BonusSetup, Curiosity, Steps
+from trainer.curiosity.base import Curiosity, Steps
 from trainer.envs.spec import EnvSpec
 from trainer.experience.ring import Experience
 from trainer.loop import generators
@@ -49,7 +49,7 @@ def make_exploration(
         )
     seed = derive_seed(s.seed, CURIOSITY)
     with generators.seeded(seed):  # so that only the bonus sets the run apart from one without
-        setup = dataclasses.replace(BonusSetup(**vars(algorithm.setup)), seed=seed, clock=Clock())
+        setup = dataclasses.replace(algorithm.setup, seed=seed, clock=Clock())
         exploration = Exploration(s.curiosity(setup), algorithm, experience)
     if not Checkpoints(setup.folder).names():  # a run that resumes has its own copy
         if (run := exploration.curiosity.load_from) is not None:

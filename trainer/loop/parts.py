@@ -11,6 +11,7 @@ from absl import logging
 
 from trainer.algorithms.base import Algorithm, Clock, Setup
 from trainer.algorithms.state import AlgorithmState
+from trainer.curiosity.base import Curiosity
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import VecEnv
 from trainer.loop import environments, generators, hardware
@@ -34,6 +35,8 @@ def algorithm_class(s: Settings) -> type:
     if not (inspect.isclass(found) and issubclass(found, Algorithm)):
         name = getattr(found, "__name__", found)
         message = f"train_rl.algorithm must be an algorithm such as @PPO or @SAC, not {name}."
+        if inspect.isclass(found) and issubclass(found, Curiosity):
+            message = f"{name} is a bonus, not an algorithm. Write train_rl.curiosity = @{name}."
         raise ConfigError(message, "train_rl.algorithm")
     return found
 
