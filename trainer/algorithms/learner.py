@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -67,6 +68,15 @@ class Setup:
     behaviour: Policy | None = None  # what collected the latest rollout, if not the policy itself
 
 
+def _annotate_new_defaults(cls: type) -> None:
+    """A dataclass would pass over `gamma = 0.9` in a subclass, and keep the inherited default."""
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        if field.name in vars(cls):
+            cls.__annotations__ = {field.name: field.type} | inspect.get_annotations(cls)
+            if isinstance(default := vars(cls)[field.name], list):  # which a dataclass refuses
+                setattr(cls, field.name, tuple(default))
+
+
 @dataclass_transform(kw_only_default=True, eq_default=False)
 class Learner(nn.Module):
     """The base of algorithms and of curiosity bonuses.
@@ -83,6 +93,7 @@ class Learner(nn.Module):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "__init__" not in vars(cls):
+            _annotate_new_defaults(cls)
             dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False)
             cls.__init__ = checked(cls.__init__, cls.__name__)  # type: ignore[method-assign]
 
