@@ -76,6 +76,18 @@ def test_next_step_mode_bootstraps_and_trains_on_no_reset_step(name, tmp_path):
     assert load_policy(tmp_path).act(Bootstrap.HALL) == 1
 
 
+def test_explained_variance_counts_no_reset_step(tmp_path):
+    """With γ = 0 every target is the reward of 1, so there is no variance to explain."""
+    for gamma in (0, 0.9):
+        settings = {"env_kwargs": {"mode": AutoresetMode.NEXT_STEP}, "eval_every": 0, "n_epochs": 1}
+        train(
+            tmp_path / f"{gamma}", env_class=Many, algorithm=small("A2C", gamma=gamma), **settings
+        )
+        assert ("diagnostics/explained_variance" in metrics(tmp_path / f"{gamma}")[0]) == (
+            gamma > 0
+        )
+
+
 @every_mode
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_nested_and_masked_spaces_train(mode, recurrent, tmp_path):

@@ -33,11 +33,10 @@ class A2C(OnPolicy):
             rule="rmsprop" if self.use_rms_prop else "adam",
         )
 
-    def learn(self, experience: Experience, clock: Clock) -> Metrics:
+    def learn(self, experience: Experience, clock: Clock) -> None:
         samples, rows = self.samples(experience, self.gae_lambda)
         for whole_rollout in self.minibatches(samples, rows, len(rows)):
             self.update(whole_rollout)
-        return self.diagnose(samples)
 
     def update(self, batch: Samples) -> Metrics:
         loss, metrics = self.loss(batch)

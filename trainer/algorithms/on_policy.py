@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.accelerate.nests import map_nest
-from trainer.algorithms.base import Algorithm, Metrics
+from trainer.algorithms.base import Algorithm
 from trainer.envs.spec import Obs
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import shuffled
@@ -81,10 +81,11 @@ class OnPolicy(Algorithm):
         log_prob, value = self.infer(self._assess, rollout.obs, rollout.action)
         target = rollout.returns(value, lambda obs: self.infer(self._value, obs), self.gamma, lam)
         rows, skipped = np.arange(len(value)), rollout.skipped.ravel()
+        real: Any = slice(None)
         if skipped.any():
-            rows[skipped] = (
-                self.rng.choice(rows[~skipped], skipped.sum()) if not skipped.all() else -1
-            )
+            real = rows[~skipped]
+            rows[skipped] = self.rng.choice(real, skipped.sum()) if len(real) else -1
+        self._log_fit(value[real], target[real])
         samples = Samples(rollout.obs, rollout.action, log_prob, value, target, target - value)
         return samples, rows[rows >= 0]
 
@@ -116,13 +117,10 @@ class OnPolicy(Algorithm):
             self.ent_coef * entropy if isinstance(self.ent_coef, Tensor) or self.ent_coef else 0.0
         )
 
-    def diagnose(self, samples: Samples) -> Metrics:
-        spread = samples.target.var()
-        return (
-            {"diagnostics/explained_variance": 1 - samples.advantage.var() / spread}
-            if spread
-            else {}
-        )
+    def _log_fit(self, value: np.ndarray, target: np.ndarray) -> None:
+        if len(target) and (spread := target.var()):
+            explained = 1 - (target - value).var() / spread
+            self.setup.means.add("diagnostics/explained_variance", float(explained))
 
     def _on_device(self, samples: Samples) -> Samples:
         """A rollout goes to a GPU once, and stays there for all its passes."""

@@ -42,13 +42,12 @@ class PPO(OnPolicy):
         lengths = (n for n in range(self.sequence_length, 0, -1) if self.n_steps % n == 0)
         self._length = next(lengths) if kind else None
 
-    def learn(self, experience: Experience, clock: Clock) -> Metrics:
+    def learn(self, experience: Experience, clock: Clock) -> None:
         samples, rows = self.samples(experience, self.gae_lambda)
         for _ in range(self.n_epochs):
             for batch in self.minibatches(samples, rows, self.batch_size, self._length):
                 if self.update(batch).get("stopped"):
-                    return self.diagnose(samples)
-        return self.diagnose(samples)
+                    return
 
     def update(self, batch: Samples) -> Metrics:
         loss, metrics = self.loss(batch)
