@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.algorithms.base import Clock, Metrics
 from trainer.algorithms.on_policy import OnPolicy
-from trainer.envs.spec import Obs
+from trainer.envs.spec import Obs, take
 from trainer.experience.ring import Experience, Rollout
 from trainer.networks.optimizer import Optimizer
 from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
@@ -48,15 +48,14 @@ class AWR(OnPolicy):
             return
         target, _ = self._returns(data)
         for batch in self.rng.choice(rows, (self.critic_steps, self.batch_size)):
-            self.update({k: leaf[batch] for k, leaf in data.obs.items()}, target[batch])
+            self.update(take(data.obs, batch), target[batch])
 
         target, value = self._returns(data)
         advantage = target - value
         if self.normalize_advantage:
             advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-8)
         for batch in self.rng.choice(rows, (self.actor_steps, self.batch_size)):
-            obs = {k: leaf[batch] for k, leaf in data.obs.items()}
-            self.update(obs, advantage[batch], data.action[batch])
+            self.update(take(data.obs, batch), advantage[batch], data.action[batch])
 
     def update(self, obs: Obs, target: Tensor, action: Tensor | None = None) -> Metrics:
         """A step of the critic towards returns, or with actions a step of the actor."""

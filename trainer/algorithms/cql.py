@@ -45,7 +45,7 @@ class CQL(SAC):
             policy = self.policy(obs)
             shape = self.n_sampled_actions, *policy.mean.shape
             own, log_p, _ = SquashedGaussian(policy.mean.expand(shape), policy.log_std).support()
-            uniform = 2 * torch.rand(shape, device=own.device) - 1
+            uniform = 2 * torch.rand_like(own) - 1
             log_uniform = torch.full_like(log_p, -self.spec.action_size * math.log(2))
             actions, log_p = torch.cat([own, uniform]), torch.cat([log_p, log_uniform]).squeeze(2)
         return (self.critic.of_several(obs, actions) - log_p).logsumexp(1) - math.log(len(actions))

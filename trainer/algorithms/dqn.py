@@ -76,10 +76,8 @@ class DQN(OffPolicy):
         self.policy.head.epsilon.fill_(self._epsilon)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics:
-        before, interval = (
-            clock.env_steps - self.train_freq * self.n_envs,
-            self.target_update_interval,
-        )
+        before = clock.env_steps - self.train_freq * self.n_envs
+        interval = self.target_update_interval
         if due := clock.env_steps // interval - before // interval:
             self.target.follow(1 - (1 - self.tau) ** due)
         super().learn(experience, clock)

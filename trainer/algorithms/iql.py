@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.algorithms.base import Metrics
-from trainer.algorithms.off_policy import NOT_OFFLINE, OffPolicy
+from trainer.algorithms.off_policy import NOT_OFFLINE, OffPolicy, critic_metrics
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions, ValueFunction
 from trainer.networks.optimizer import Optimizer
@@ -59,8 +59,7 @@ class IQL(OffPolicy):
             y = batch.reward + batch.discount * self.value(batch.next_obs)
         q = self.critic(batch.obs, batch.action).squeeze(2)
         loss = (batch.weight * (q - y).square()).mean() * self.n_critics
-        td_error = (q - y).abs().mean(0)
-        return loss, {"loss/critic": loss, "diagnostics/q": q.mean(), "td_error": td_error}
+        return loss, critic_metrics(loss, q, y)
 
     def actor_loss(self, batch: Batch, advantage: Tensor) -> Tensor:
         """Equation 7: −E[min(exp(β A), max_weight) log π(a | s)]."""

@@ -12,17 +12,15 @@ from trainer.experience.samplers import Uniform
 from trainer.experience.storage import is_large
 from trainer.networks.actions import MAX_JOINT_ACTIONS, is_continuous, is_enumerable
 from trainer.networks.layers import Activation
-from trainer.run.settings import (
-    FIXED,
-    Count,
-    CountOrZero,
-    Fraction,
-    Reference,
-    convert,
-)
+from trainer.run.settings import FIXED, Count, CountOrZero, Fraction, Reference, convert
 
 # What gin may not bind in an algorithm that never collects.
 NOT_OFFLINE = ["setup", "buffer_size", "learning_starts", "train_freq", "gradient_steps"]
+
+
+def critic_metrics(loss: Tensor, q: Tensor, y: Tensor) -> Metrics:
+    """What is logged, and what a sampler is told, of [critic, batch] values and their targets."""
+    return {"loss/critic": loss, "diagnostics/q": q.mean(), "td_error": (q - y).abs().mean(0)}
 
 
 class OffPolicy(Algorithm):

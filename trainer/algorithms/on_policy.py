@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.accelerate.nests import map_nest
 from trainer.algorithms.base import Algorithm
-from trainer.envs.spec import Obs
+from trainer.envs.spec import Obs, take
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import shuffled
 from trainer.networks.actions import is_continuous
@@ -33,8 +33,7 @@ class Samples(NamedTuple):
         if isinstance(self.action, Tensor):
             index = torch.from_numpy(rows).to(self.action.device, non_blocking=True)
             return Samples(*map_nest(lambda x: x[index], self[:6]))
-        obs = {name: leaf.take(rows, 0) for name, leaf in self.obs.items()}
-        return Samples(obs, *[array.take(rows, 0) for array in self[1:6]])
+        return Samples(take(self.obs, rows), *[array.take(rows, 0) for array in self[1:6]])
 
 
 def standardized(x: Tensor) -> Tensor:

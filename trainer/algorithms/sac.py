@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.algorithms.base import Clock, Metrics
-from trainer.algorithms.off_policy import OffPolicy
+from trainer.algorithms.off_policy import OffPolicy, critic_metrics
 from trainer.algorithms.temperature import Temperature
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
@@ -74,20 +74,12 @@ class SAC(OffPolicy):
         """½ Σᵢ E[(Qᵢ(s, a) − y)²], where y = r + γ E[minᵢ Q′ᵢ(s′, a′) − α log π(a′ | s′)]."""
         with torch.no_grad():
             action, log_prob, probability = self.policy(batch.next_obs).support()
-            members = None
-            if self.n_target_critics:
-                members = torch.randperm(self.n_critics, device=log_prob.device)[
-                    : self.n_target_critics
-                ]
+            members = self.critic.draw_members(self.n_target_critics)
             next_q = self.critic_target(batch.next_obs, action, members).amin(0)
             y = batch.reward + batch.discount * (probability * (next_q - alpha * log_prob)).sum(1)
         q = self.critic(batch.obs, batch.action).squeeze(2)
         loss = (batch.weight * (q - y).square()).mean() * (0.5 * self.n_critics)
-        return loss, {
-            "loss/critic": loss,
-            "diagnostics/q": q.mean(),
-            "td_error": (q - y).abs().mean(0),
-        }
+        return loss, critic_metrics(loss, q, y)
 
     def actor_loss(self, batch: Batch, alpha: Any) -> tuple[Tensor, Tensor]:
         """E[α log π(a | s) − Q(s, a)], and the entropy."""

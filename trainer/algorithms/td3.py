@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.algorithms.base import Clock, Metrics, Sizes
-from trainer.algorithms.off_policy import OffPolicy
+from trainer.algorithms.off_policy import OffPolicy, critic_metrics
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
 from trainer.networks.optimizer import Optimizer
@@ -72,16 +72,12 @@ class TD3(OffPolicy):
             y = batch.reward + batch.discount * next_q
         q = self.critic(batch.obs, batch.action).squeeze(2)
         loss = (batch.weight * (q - y).square()).mean() * self.n_critics
-        return loss, {
-            "loss/critic": loss,
-            "diagnostics/q": q.mean(),
-            "td_error": (q - y).abs().mean(0),
-        }
+        return loss, critic_metrics(loss, q, y)
 
     def actor_loss(self, batch: Batch) -> Tensor:
         """−E[Q₁(s, π(s))]. TD3+BC scales that by λ = α / E|Q₁|, and adds E[(π(s) − a)²]."""
-        action, first = self.policy(batch.obs), torch.arange(1, device=batch.reward.device)
-        q = self.critic(batch.obs, action, members=first)
+        action = self.policy(batch.obs)
+        q = self.critic.of_first(batch.obs, action)
         if self.bc_alpha is None:
             return -q.mean()
         scale = self.bc_alpha / (q.detach().abs().mean() + 1e-8)

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from trainer.algorithms.learner import Learner, Metrics, Setup, Sizes
-from trainer.envs.spec import Obs
+from trainer.envs.spec import Obs, take
 from trainer.networks.encoders import Features
 from trainer.networks.layers import Activation, mlp
 from trainer.networks.observations import Normalizer, Reader
@@ -30,10 +30,6 @@ class Steps(NamedTuple):
     def take(self, rows: np.ndarray) -> "Steps":
         obs, next_obs = take(self.obs, rows), take(self.next_obs, rows)
         return Steps(obs, self.action[rows], next_obs, *[flag[rows] for flag in self[3:]])
-
-
-def take(obs: Obs, rows: np.ndarray) -> Obs:
-    return {name: leaf.take(rows, 0) for name, leaf in obs.items()}
 
 
 class Curiosity(Learner):

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.curiosity.base import Steps, take
-from trainer.envs.spec import Obs
+from trainer.curiosity.base import Steps
+from trainer.envs.spec import Obs, take
 from trainer.experience.storage import Layout, allocate
 from trainer.run.compiling import compiled
 

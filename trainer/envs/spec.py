@@ -12,6 +12,11 @@ Obs = dict[str, Any]  # arrays or tensors by leaf name, each in its own dtype
 MASK = "action_mask"  # Legal actions travel as one more leaf of the observation.
 
 
+def take(obs: Obs, rows: np.ndarray) -> Obs:
+    """These rows of every leaf."""
+    return {name: leaf.take(rows, 0) for name, leaf in obs.items()}
+
+
 class EnvSpec:
     """An action crosses the trainer *packed*: a Discrete one as an index from 0, any other as one
     float32 vector of its leaves' entries, the discrete ones again counted from 0.

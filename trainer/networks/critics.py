@@ -99,6 +99,15 @@ class QFunctions(nn.Module):
             return (self.ensemble(x, members) * one_hot(action, self._choices)).sum(2, keepdim=True)
         return self.ensemble(torch.cat([x, action], 1), members)
 
+    def draw_members(self, count: int | None) -> Tensor | None:
+        """So many different critics, at random. None stands for all."""
+        stack = self.ensemble.weights[0]
+        return torch.randperm(len(stack), device=stack.device)[:count] if count else None
+
+    def of_first(self, obs: Obs, action: Tensor) -> Tensor:
+        """As an ensemble of one. The other critics are not computed."""
+        return self(obs, action, torch.arange(1, device=action.device))
+
     def of_several(self, obs: Obs, actions: Tensor) -> Tensor:
         """[critic, n, batch] for [n, batch, entry] Box actions. The encoder runs once."""
         x = self.features(obs)
