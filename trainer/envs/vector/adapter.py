@@ -1,6 +1,5 @@
 """An environment that is already vectorised, in any of Gymnasium's autoreset modes."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from trainer.envs.factory import EnvFactory
+from trainer.envs.layers import Layers
 from trainer.envs.outputs import ValueCheck, numbers_in
 from trainer.envs.spaces import nest_like
 from trainer.envs.spec import (
@@ -78,13 +78,13 @@ class VectorAdapter(VecEnv):
         return b.step_with_ends(infos, skipped) if infos or skipped else b.plain
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        found = self._find(name)
+        found = self._layers.find(name)
         if found is None:
             return list(self._env.unwrapped.call(name, *args, **kwargs))
         return [found(*args, **kwargs) if callable(found) else found] * self.n_envs
 
     def with_first(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return fn(self._find, *args)
+        return fn(self._layers.find, *args)
 
     def running_episodes(self) -> list[Episode]:
         return [Episode(env, r, int(n), {}) for env, (r, n) in enumerate(self._totals.tolist())]
@@ -94,16 +94,15 @@ class VectorAdapter(VecEnv):
             "envs": [{"seed": self._seed, "episode": self._steps}] * self.n_envs
         }
         state["layers"] = self.own_states()
-        if self._env.unwrapped in self._stateful():
+        if self._env.unwrapped in self._layers.stateful:
             state["vector"] = self._buffers.obs, self._totals, self._resetting
         return state
 
     def own_states(self) -> list[Any]:
-        return [copy.deepcopy(layer.state_dict()) for layer in self._stateful()]
+        return self._layers.states()
 
     def load_own_states(self, states: list[Any]) -> None:
-        for layer, state in zip(self._stateful(), states, strict=False):
-            layer.load_state_dict(state)
+        self._layers.load_states(states)
 
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         self._seed, self._steps = state["envs"][0]["seed"], state["envs"][0]["episode"]
@@ -121,6 +120,10 @@ class VectorAdapter(VecEnv):
         if self._env is not None:
             self._env.close()
             self._env = None
+
+    @property
+    def _layers(self) -> Layers:
+        return Layers(self._env)
 
     def _make(self) -> Any:
         kwargs = self._factory.arguments(0)
@@ -152,7 +155,7 @@ class VectorAdapter(VecEnv):
             Mode(env.metadata.get("autoreset_mode", Mode.NEXT_STEP)),
         )
         spec = EnvSpec.of(env.single_observation_space, env.single_action_space, self._stacked)
-        self._masks = self._find("action_masks")
+        self._masks = self._layers.find("action_masks")
         self.spec = spec.with_masks(bool(spec.choices) and (MASK in info or bool(self._masks)))
         self._buffers = Buffers(self.spec, self.n_envs)
         self._checks = [
@@ -224,18 +227,6 @@ class VectorAdapter(VecEnv):
     def _check(self, check: ValueCheck) -> None:
         if fault := check.fault():
             raise BadOutputError(f"in environment {fault[0]}, {fault[1]}")
-
-    def _layers(self) -> list[Any]:
-        layers = [self._env]
-        while isinstance(layers[-1], gym.vector.VectorWrapper):
-            layers.append(layers[-1].env)
-        return layers
-
-    def _stateful(self) -> list[Any]:
-        return [layer for layer in self._layers() if hasattr(type(layer), "state_dict")]
-
-    def _find(self, name: str) -> Any:
-        return next((getattr(one, name) for one in self._layers() if hasattr(one, name)), None)
 
 
 def _row_of(info: dict[str, Any], row: int) -> dict[str, Any]:

@@ -1,16 +1,15 @@
 """One environment at its row of the buffers: seeding, autoreset, episode totals and restoring."""
 
-import copy
 import inspect
 import math
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from trainer.envs import suites
 from trainer.envs.factory import OLD_GYM_ADVICE, EnvFactory, as_reward
 from trainer.envs.journal import MAX_REPLAY_STEPS, Journal
+from trainer.envs.layers import Layers
 from trainer.envs.outputs import ValueCheck, numbers_in
 from trainer.envs.spec import (
     MASK,
@@ -31,10 +30,7 @@ class Slot:
     def __init__(self, factory: EnvFactory, index: int) -> None:
         self.index, self._name = index, factory.name
         self.env, self._raw = factory.build(index)
-        self._layers = [self.env]
-        while isinstance(self._layers[-1], gym.Wrapper):
-            self._layers.append(self._layers[-1].env)
-        self._stateful = [layer for layer in self._layers if hasattr(type(layer), "state_dict")]
+        self._layers = Layers(self.env)
         self._mask_owner: Any = None
         self._untracked_call = ""  # a method that may have changed what no state_dict holds
         stacked = any(map(is_frame_stack, self._layers))
@@ -49,7 +45,7 @@ class Slot:
         """Reset, before there are buffers to write to. The first `info` completes the spec."""
         self._seed, self.episode = seed, episode
         self._first = self._reset()
-        self._mask_owner = next((one for one in self._layers if hasattr(one, "action_masks")), None)
+        self._mask_owner = self._layers.owner("action_masks")
         masked = self._mask_owner is not None or MASK in self._first[1]
         self.spec = self.spec.with_masks(masked and bool(self.spec.choices))
         return self.spec
@@ -89,13 +85,13 @@ class Slot:
         return None
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not any(hasattr(layer, name) for layer in self._layers):
+        if self._layers.owner(name) is None:
             raise AttributeError(f"{self._name} has no method or attribute '{name}'")
         found = self.find(name)
         if not callable(found):
             return found
         result = found(*args, **kwargs)
-        if self._stateful:
+        if self._layers.stateful:
             self.journal.add_event("state", self.own_state())
         elif args or kwargs:
             self._untracked_call = name
@@ -175,7 +171,7 @@ class Slot:
 
     def _reset(self) -> tuple[Any, Any]:
         seed = derive_seed(self._seed, self.index, self.episode)
-        own_state, resets = self.own_state(), self._raw and self._raw.resets
+        own_state, resets = self._layers.states(), self._raw and self._raw.resets
         self._reward, self.length = 0.0, 0
         try:
             result = self.env.reset(seed=seed)
@@ -188,7 +184,7 @@ class Slot:
             raise ConfigError(f"{self._name}.reset returns no info dict. {OLD_GYM_ADVICE}")
         if self._raw is None or self._raw.resets != resets:
             self.journal.clear()
-        if self._stateful:
+        if self._layers.stateful:
             self.journal.add_event("state", own_state)
         self.journal.add_event("reset", seed)
         return result
@@ -233,11 +229,10 @@ class Slot:
             raise BadOutputError(f"the reward is {reward!r}, not one number") from None
 
     def find(self, name: str) -> Any:
-        return next((getattr(layer, name) for layer in self._layers if hasattr(layer, name)), None)
+        return self._layers.find(name)
 
     def own_state(self) -> list[Any]:
-        return [copy.deepcopy(layer.state_dict()) for layer in self._stateful]
+        return self._layers.states()
 
     def load_own_state(self, states: list[Any]) -> None:
-        for layer, state in zip(self._stateful, states, strict=False):
-            layer.load_state_dict(copy.deepcopy(state))
+        self._layers.load_states(states)

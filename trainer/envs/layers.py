@@ -1,0 +1,31 @@
+"""An environment and its wrappers, whether it is a single or a vector one."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+
+
+class Layers(list[Any]):
+    """Outermost first. Wrappers do not forward attributes, so each layer is asked in turn."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__([env])
+        while isinstance(self[-1], gym.Wrapper | gym.vector.VectorWrapper):
+            self.append(self[-1].env)
+        self.stateful = [layer for layer in self if hasattr(type(layer), "state_dict")]
+
+    def owner(self, name: str) -> Any:
+        """The outermost layer that has this attribute, or None."""
+        return next((layer for layer in self if hasattr(layer, name)), None)
+
+    def find(self, name: str) -> Any:
+        """The attribute itself, or None."""
+        return None if (layer := self.owner(name)) is None else getattr(layer, name)
+
+    def states(self) -> list[Any]:
+        return [copy.deepcopy(layer.state_dict()) for layer in self.stateful]
+
+    def load_states(self, states: list[Any]) -> None:
+        for layer, state in zip(self.stateful, states, strict=False):
+            layer.load_state_dict(copy.deepcopy(state))
