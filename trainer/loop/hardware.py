@@ -9,7 +9,8 @@ import torch
 from trainer.accelerate.capture import Accelerator
 from trainer.envs.spec import EnvSpec
 from trainer.loop.settings import Settings
-from trainer.networks.observations import MIN_IMAGE_SIDE, image_order
+from trainer.networks.encoders import has_large_images
+from trainer.networks.observations import encoder_space
 from trainer.run.errors import ConfigError
 from trainer.run.machine import DEFAULT_THREAD_LIMIT, usable_cores
 
@@ -34,10 +35,8 @@ def choose_accelerator(s: Settings, spec: EnvSpec) -> Accelerator:
     """Small networks run faster replayed on the CPU than on a GPU, so only images go there."""
     device = s.device
     if device == "auto":
-        orders = ((leaf, image_order(leaf, spec.stacked)) for leaf in spec.observations)
-        has_images = any(
-            o and min(leaf.shape[a] for a in o[-2:]) >= MIN_IMAGE_SIDE for leaf, o in orders
-        )
+        spaces = (encoder_space(leaf, spec.stacked) for leaf in spec.observations)
+        has_images = any(map(has_large_images, spaces))
         device = "cuda" if has_images and torch.cuda.is_available() else "cpu"
     return Accelerator(
         s.accelerate, s.num_threads or min(usable_cores(), DEFAULT_THREAD_LIMIT), device

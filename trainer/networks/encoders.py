@@ -25,8 +25,12 @@ def _parts(space: Any) -> list[Any]:
     return list(space.values()) if isinstance(space, spaces.Dict) else [space]
 
 
+def _is_large(shape: tuple[int, ...]) -> bool:
+    return min(shape[1:]) >= MIN_IMAGE_SIDE
+
+
 def has_large_images(space: Any) -> bool:
-    return any(_is_image(part) and min(part.shape[1:]) >= MIN_IMAGE_SIDE for part in _parts(space))
+    return any(_is_image(part) and _is_large(part.shape) for part in _parts(space))
 
 
 class _Joined(nn.Module):
@@ -61,7 +65,7 @@ class _Convolutions(nn.Sequential):
 
 
 def _nature(shape: tuple[int, ...], features: int) -> nn.Module:
-    if min(shape[1:]) >= MIN_IMAGE_SIDE:
+    if _is_large(shape):
         sizes = [(shape[0], 32, 8, 4, 0), (32, 64, 4, 2, 0), (64, 64, 3, 1, 0)]
     else:
         sizes = [(shape[0], 16, 3, 1, 1), (16, 32, 3, 1, 1)]
@@ -74,8 +78,7 @@ class DefaultEncoder(_Joined):
 
     def __init__(self, observation_space: Any) -> None:
         super().__init__(
-            observation_space,
-            lambda shape: _nature(shape, 512) if min(shape[1:]) >= MIN_IMAGE_SIDE else None,
+            observation_space, lambda shape: _nature(shape, 512) if _is_large(shape) else None
         )
 
 

@@ -32,6 +32,14 @@ def image_order(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
     )
 
 
+def encoder_space(leaf: Leaf, stacked: bool) -> Any:
+    """How an encoder is told of a leaf: any image is [channel, height, width] in uint8."""
+    if not (order := image_order(leaf, stacked)):
+        return leaf.space
+    *channels, height, width = (leaf.shape[axis] for axis in order)
+    return spaces.Box(0, 255, (int(np.prod(channels)), height, width), np.uint8)
+
+
 class Normalizer(nn.Module):
     """The mean and scale of each Box leaf that is not an image. The trainer keeps them current."""
 
@@ -61,12 +69,9 @@ class _LeafReader(nn.Module):
 
     def __init__(self, leaf: Leaf, stacked: bool) -> None:
         super().__init__()
-        self.leaf, self.space = leaf, leaf.space
+        self.leaf, self.space = leaf, encoder_space(leaf, stacked)
         self._order = image_order(leaf, stacked)
         self._one_hot = leaf.kind == "discrete" and not isinstance(leaf.space, spaces.MultiBinary)
-        if self._order:
-            *channels, height, width = (leaf.shape[axis] for axis in self._order)
-            self.space = spaces.Box(0, 255, (int(np.prod(channels)), height, width), np.uint8)
         if self._one_hot:
             if sum(leaf.counts) > _MAX_ONE_HOT:
                 raise ConfigError(
