@@ -10,12 +10,12 @@ from absl import logging
 
 from trainer.algorithms.base import Algorithm
 from trainer.algorithms.off_policy import OffPolicy
+from trainer.envs.differences import FROM_DATA
 from trainer.envs.spec import EnvSpec
 from trainer.experience.datasets.formats import open_dataset, reading
 from trainer.experience.datasets.loading import hold_out, load
 from trainer.experience.ring import Experience
 from trainer.loop import generators
-from trainer.loop.environments import FROM_DATA
 from trainer.loop.settings import Settings
 from trainer.run.config import registry
 from trainer.run.errors import ConfigError

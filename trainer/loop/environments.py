@@ -2,12 +2,11 @@
 
 from typing import Any, NoReturn
 
-import numpy as np
 from absl import logging
 
+from trainer.envs.differences import FROM_DATA, data_differences, spec_differences
 from trainer.envs.factory import EnvFactory
 from trainer.envs.native.backend import NativeVecEnv, has_native_version
-from trainer.envs.spaces import Leaf
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.adapter import VectorAdapter
 from trainer.envs.vector.base import VecEnv
@@ -17,8 +16,6 @@ from trainer.run.config import registry
 from trainer.run.errors import ConfigError, suggestion
 
 _BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv", "RayVecEnv")
-
-FROM_DATA = "from_data"  # marks the description of a spec that no environment gave
 
 
 def no_environment() -> NoReturn:
@@ -83,67 +80,9 @@ def mention_native_version(s: Settings, factory: EnvFactory) -> None:
         )
 
 
-def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
-    """Shapes and kinds must agree. The bounds of observations need not."""
-    differences = []
-    sizes = [
-        [
-            (leaf.name, leaf.shape, leaf.counts if leaf.kind == "discrete" else 0)
-            for leaf in spec.observations
-        ]
-        for spec in (found, expected)
-    ]
-    if sizes[0] != sizes[1]:
-        differences.append(
-            f"observations are {found.observation_space}, not {expected.observation_space}"
-        )
-    if found.description["action"] != expected.description["action"]:
-        differences.append(f"actions are {found.action_space}, not {expected.action_space}")
-    if found.masked != expected.masked:
-        differences.append(f"there are {'' if found.masked else 'no '}action masks")
-    return differences
-
-
 def spec_for_acting(found: EnvSpec, trained: EnvSpec) -> EnvSpec:
     """The spec with which a saved policy acts in the environment of `found`, if it can."""
     from_data = trained.description.get(FROM_DATA)
     if differences := (data_differences if from_data else spec_differences)(found, trained):
         raise ConfigError(f"The environment does not fit the policy: {' and '.join(differences)}.")
     return found if from_data else trained
-
-
-def data_differences(found: EnvSpec, from_data: EnvSpec) -> list[str]:
-    """Data shows neither the limits of a space, nor whether a single number has an axis."""
-    differences = []
-    sizes = [
-        {leaf.name: leaf.shape if leaf.size > 1 else () for leaf in spec.observations}
-        for spec in (found, from_data)
-    ]
-    spaces = {leaf.name: leaf for leaf in found.observations}
-    if sizes[0] != sizes[1] or not all(
-        (seen.high <= spaces[seen.name].high).all()
-        for seen in from_data.observations
-        if seen.kind == spaces[seen.name].kind == "discrete"
-    ):
-        differences.append(
-            f"observations are {found.observation_space}, not {from_data.observation_space}"
-        )
-    if found.action_layout() != from_data.action_layout() or not all(
-        map(_lies_within, from_data.actions, found.actions)
-    ):
-        differences.append(f"actions are {found.action_space}, not {from_data.action_space}")
-    elif found.masked and found.choices != from_data.choices:
-        differences.append(f"masks are for {found.action_space}, not {from_data.action_space}")
-    if from_data.masked and not found.masked:
-        differences.append("there are no action masks")
-    return differences
-
-
-def _lies_within(inner: Leaf, outer: Leaf) -> bool:
-    if (inner.name, inner.kind, inner.size) != (outer.name, outer.kind, outer.size):
-        return False
-    bounds = inner.low, inner.high, outer.low, outer.high
-    low, high, least, most = (bound.ravel().astype(np.float32) for bound in bounds)
-    # A packed discrete action counts from its space's start.
-    starts_inside = low == least if inner.kind == "discrete" else low >= least
-    return bool((starts_inside & (high <= most)).all())

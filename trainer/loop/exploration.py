@@ -12,10 +12,10 @@ from trainer.algorithms.base import Algorithm, Clock
 from trainer.algorithms.on_policy import OnPolicy
 from trainer.algorithms.state import AlgorithmState
 from trainer.curiosity.base import Curiosity, Steps
+from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec
 from trainer.experience.ring import Experience
 from trainer.loop import generators
-from trainer.loop.environments import spec_differences
 from trainer.loop.saved_policy import find_checkpoint
 from trainer.loop.settings import Settings
 from trainer.networks.observations import Normalizer

@@ -12,6 +12,7 @@ from absl import logging
 from trainer.algorithms.base import Algorithm, Clock, Setup
 from trainer.algorithms.state import AlgorithmState
 from trainer.curiosity.base import Curiosity
+from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import VecEnv
 from trainer.loop import environments, generators, hardware
@@ -173,7 +174,7 @@ class Parts:
 
     def _make_evaluator(self, envs: VecEnv) -> Evaluator:
         s, spec = self.settings, self._spec_of(envs) if self.envs else envs.spec
-        if differences := environments.spec_differences(spec, self.spec):
+        if differences := spec_differences(spec, self.spec):
             raise ConfigError(f"In the evaluation environment, {' and '.join(differences)}.")
         return Evaluator(
             self.algorithm.policy, envs, self.accelerator, s.eval_deterministic, s.eval_max_steps

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from absl import logging
 
+from trainer.envs.differences import FROM_DATA, data_differences, spec_differences
 from trainer.envs.spec import EnvSpec
 from trainer.loop import generators
 from trainer.loop.callbacks import WantedMetric
-from trainer.loop.environments import FROM_DATA, data_differences, spec_differences
 from trainer.loop.parts import Parts
 from trainer.loop.saved_policy import find_checkpoint
 from trainer.run.checkpoints import Checkpoint, Checkpoints, checkpoint_name

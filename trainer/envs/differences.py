@@ -1,0 +1,66 @@
+"""Say, in words for an error, why what was made for one spec does not fit another."""
+
+import numpy as np
+
+from trainer.envs.spaces import Leaf
+from trainer.envs.spec import EnvSpec
+
+FROM_DATA = "from_data"  # marks the description of a spec that no environment gave
+
+
+def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
+    """Shapes and kinds must agree. The bounds of observations need not."""
+    differences = []
+    sizes = [
+        [
+            (leaf.name, leaf.shape, leaf.counts if leaf.kind == "discrete" else 0)
+            for leaf in spec.observations
+        ]
+        for spec in (found, expected)
+    ]
+    if sizes[0] != sizes[1]:
+        differences.append(
+            f"observations are {found.observation_space}, not {expected.observation_space}"
+        )
+    if found.description["action"] != expected.description["action"]:
+        differences.append(f"actions are {found.action_space}, not {expected.action_space}")
+    if found.masked != expected.masked:
+        differences.append(f"there are {'' if found.masked else 'no '}action masks")
+    return differences
+
+
+def data_differences(found: EnvSpec, from_data: EnvSpec) -> list[str]:
+    """Data shows neither the limits of a space, nor whether a single number has an axis."""
+    differences = []
+    sizes = [
+        {leaf.name: leaf.shape if leaf.size > 1 else () for leaf in spec.observations}
+        for spec in (found, from_data)
+    ]
+    spaces = {leaf.name: leaf for leaf in found.observations}
+    if sizes[0] != sizes[1] or not all(
+        (seen.high <= spaces[seen.name].high).all()
+        for seen in from_data.observations
+        if seen.kind == spaces[seen.name].kind == "discrete"
+    ):
+        differences.append(
+            f"observations are {found.observation_space}, not {from_data.observation_space}"
+        )
+    if found.action_layout() != from_data.action_layout() or not all(
+        map(_lies_within, from_data.actions, found.actions)
+    ):
+        differences.append(f"actions are {found.action_space}, not {from_data.action_space}")
+    elif found.masked and found.choices != from_data.choices:
+        differences.append(f"masks are for {found.action_space}, not {from_data.action_space}")
+    if from_data.masked and not found.masked:
+        differences.append("there are no action masks")
+    return differences
+
+
+def _lies_within(inner: Leaf, outer: Leaf) -> bool:
+    if (inner.name, inner.kind, inner.size) != (outer.name, outer.kind, outer.size):
+        return False
+    bounds = inner.low, inner.high, outer.low, outer.high
+    low, high, least, most = (bound.ravel().astype(np.float32) for bound in bounds)
+    # A packed discrete action counts from its space's start.
+    starts_inside = low == least if inner.kind == "discrete" else low >= least
+    return bool((starts_inside & (high <= most)).all())
