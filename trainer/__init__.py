@@ -13,10 +13,13 @@ from trainer.run.config import reading, registry
 
 __version__ = "0.1.0"
 
-_HOMES = {
+# A name is public because users call it, name it in gin, or need it to extend the trainer.
+_TO_CALL = {
     "training": ["train_rl"],
     "loop.saved_policy": ["load_policy"],
-    "loop.callbacks": ["EarlyStopping"],
+    "run.errors": ["ConfigError", "RunError"],
+}
+_TO_CONFIGURE = {
     "algorithms.ppo": ["PPO"],
     "algorithms.a2c": ["A2C", "REINFORCE"],
     "algorithms.awr": ["AWR"],
@@ -27,14 +30,9 @@ _HOMES = {
     "algorithms.bc": ["BC"],
     "algorithms.cql": ["CQL"],
     "algorithms.iql": ["IQL"],
-    "algorithms.on_policy": ["OnPolicy"],
-    "algorithms.off_policy": ["OffPolicy"],
-    "curiosity.base": ["Curiosity"],
     "curiosity.episodic": ["EpisodicCuriosity"],
     "curiosity.icm": ["ICM"],
     "curiosity.rnd": ["RND"],
-    "networks.optimizer": ["Optimizer"],
-    "networks.target": ["Target"],
     "networks.encoders": ["NatureCNN", "ImpalaCNN"],
     "experience.samplers": ["Uniform", "WithoutReplacement", "Slices"],
     "experience.prioritized": ["Prioritized"],
@@ -48,10 +46,23 @@ _HOMES = {
     "envs.doom": ["Doom"],
     "envs.maze": ["Maze"],
     "envs.wrappers": ["FrameStack", "HideEntries"],
+    "loop.callbacks": ["EarlyStopping"],
     "run.schedules": ["linear", "exponential"],
-    "run.errors": ["ConfigError", "RunError"],
 }
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_TO_EXTEND = {
+    "algorithms.on_policy": ["OnPolicy"],
+    "algorithms.off_policy": ["OffPolicy"],
+    "curiosity.base": ["Curiosity"],
+    "networks.optimizer": ["Optimizer"],
+    "networks.target": ["Target"],
+    "run.settings": ["Scheduled"],
+}
+_HOME_OF = {
+    name: home
+    for group in (_TO_CALL, _TO_CONFIGURE, _TO_EXTEND)
+    for home, names in group.items()
+    for name in names
+}
 __all__ = sorted(_HOME_OF)
 
 

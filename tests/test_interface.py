@@ -1,0 +1,35 @@
+"""The public names. One that is released has to stay, so a change to them is made here too."""
+
+import functools
+
+import trainer
+from support.runs import metrics, small, train
+from trainer.run.config import registry
+
+FOR_PYTHON = """load_policy ConfigError RunError
+OnPolicy OffPolicy Curiosity Optimizer Target Scheduled""".split()
+FOR_GIN = """train_rl PPO A2C REINFORCE AWR DQN DDPG TD3 SAC REDQ DroQ TQC BC CQL IQL
+EpisodicCuriosity ICM RND NatureCNN ImpalaCNN Uniform WithoutReplacement Slices Prioritized
+Hindsight SubprocVecEnv ThreadedVecEnv DummyVecEnv RayVecEnv NativeVecEnv Atari BitFlip Doom Maze
+FrameStack HideEntries EarlyStopping linear exponential""".split()
+
+
+def test_these_are_the_public_names():
+    assert dir(trainer) == trainer.__all__ == sorted(FOR_PYTHON + FOR_GIN)
+    in_gin = [name for name in trainer.__all__ if registry.configurable_of(getattr(trainer, name))]
+    assert in_gin == sorted(FOR_GIN)
+
+
+def test_a_users_setting_can_be_a_schedule(tmp_path, caplog):
+    class Weighted(trainer.PPO):
+        weight: trainer.Scheduled = 1.0
+
+        def loss(self, batch):
+            loss, metrics = super().loss(batch)
+            return loss, metrics | {"loss/weight": 2 * self.weight}
+
+    weight = trainer.linear(1, steps=64)
+    algorithm = functools.partial(Weighted, weight=weight, **small("PPO").keywords)
+    train(tmp_path, algorithm=algorithm, steps_per_epoch=32, eval_every=0)
+    assert [row["loss/weight"] for row in metrics(tmp_path)] == [2, 1, 0]
+    assert "eager" not in caplog.text
