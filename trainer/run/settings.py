@@ -1,12 +1,14 @@
 """Types for settings. One annotation documents a setting, checks it and converts it."""
 
 import collections.abc
+import contextlib
 import dataclasses
 import functools
 import inspect
 import math
 import numbers
 import os
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -59,7 +61,7 @@ _NOUNS = {
 
 def checked(fn: _Function, owner: str | None = None) -> _Function:
     """Make `fn` check and convert its arguments by their annotations."""
-    signature = inspect.signature(fn)
+    signature = _with_types(fn)
     owner = owner or fn.__qualname__.removesuffix(".__init__")
 
     @functools.wraps(fn)
@@ -79,6 +81,19 @@ def checked(fn: _Function, owner: str | None = None) -> _Function:
     wrapper.__signature__ = signature  # type: ignore[attr-defined]
     wrapper.is_checked = True  # type: ignore[attr-defined]
     return typing.cast(_Function, wrapper)
+
+
+def _with_types(fn: Callable[..., Any]) -> inspect.Signature:
+    """Under `from __future__ import annotations` they are text, which would check nothing."""
+    signature, names = inspect.signature(fn), vars(sys.modules.get(fn.__module__, typing))
+
+    def typed(parameter: inspect.Parameter) -> inspect.Parameter:
+        if isinstance(parameter.annotation, str):
+            with contextlib.suppress(Exception):  # a name that only a type checker imports
+                return parameter.replace(annotation=eval(parameter.annotation, names))
+        return parameter
+
+    return signature.replace(parameters=list(map(typed, signature.parameters.values())))
 
 
 def has_mark(annotation: Any, mark: str) -> bool:
