@@ -12,7 +12,7 @@ commands:
   report     compare the runs under some folders: report FOLDER... --to=report.html
 
 example:
-  python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.learning_rate = 1e-3'
+  python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.gamma = 0.98'
 """
 
 import sys
