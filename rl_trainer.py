@@ -1,7 +1,7 @@
 """Train a reinforcement-learning agent from a gin file.
 
 usage: python rl_trainer.py [COMMAND] --flags      (once installed: rl-trainer [COMMAND] --flags)
-
+  as in: python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.gamma = 0.98'
 commands:
   train      the default; an existing run resumes
   check      validate the config and the environment, and print what would run
@@ -10,9 +10,6 @@ commands:
   sweep      train every combination of --seeds and --grid, several at once
   tune       search for hyperparameters, and write best.gin
   report     compare the runs under some folders: report FOLDER... --to=report.html
-
-example:
-  python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.gamma = 0.98'
 """
 
 import sys
