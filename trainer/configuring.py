@@ -1,6 +1,8 @@
 """From gin statements to `Settings`."""
 
 import contextlib
+import functools
+import gc
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,10 +21,20 @@ if TYPE_CHECKING:
     from trainer.loop.settings import Settings
 
 
+@functools.cache
 def load_public_names() -> None:
-    """All of them, so that a misspelt name can be matched against them."""
-    for name in trainer.__all__:
-        getattr(trainer, name)
+    """All of them, so that a misspelt name can be matched against them.
+
+    What the imports make lives as long as the command, so the garbage collector is kept off it.
+    Otherwise it walks torch's objects again and again, now and at the exit.
+    """
+    gc.disable()
+    try:
+        for name in trainer.__all__:
+            getattr(trainer, name)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 @contextlib.contextmanager
