@@ -63,9 +63,9 @@ class Normalization:
             if (used := ~experience.column("skipped", indices)).any():
                 self._add_observations(indices[used])
             if self._scales_rewards:
-                self._add_rewards(indices, used)
+                self._add_rewards(indices)
 
-    def _add_rewards(self, indices: np.ndarray, used: Any = slice(None)) -> None:
+    def _add_rewards(self, indices: np.ndarray) -> None:
         """Rewards are divided by the deviation of the discounted return."""
         experience = self._experience
         reward, terminated, truncated = (
@@ -75,6 +75,7 @@ class Normalization:
         returns = running_returns(
             self._carried, reward, terminated | truncated, self._algorithm.gamma
         )
+        used = ~experience.column("skipped", indices)  # a reset step is no transition
         add_to_moments(self._returns, returns.reshape(-1, 1)[used])
         experience.reward_scale = float(self._returns[2, 0] + _EPSILON) ** -0.5
         experience.reward_limit = _REWARD_LIMIT
