@@ -72,21 +72,8 @@ def without_code(text):
     return re.sub(r"(?s)```.*?```", "", text)
 
 
-# The settings of curiosity.md, whose tables have other wording, in the form above.
-REWORDED = {
-    r"setting( .*\n.*\n\| `scale`)": r"every bonus\1",
-    r"setting( .*\n.*\n\| `k`)": r"`EpisodicCuriosity`\1",
-    r"setting( .*\n.*\n\| `normalize`)": r"`ICM`, `RND`\1",
-    r"([\d,.]+) episodic, (?:else )?([\d.]+)[^|]*": r"\2; EpisodicCuriosity \1 ",
-    r"as the policy's default": "`None`",
-    r" \(ICM\) \| ([\d.]+)": r" | \1; not RND",
-}
-
-
 def rows_of_tables():
     for text in PAGES.values():
-        for wording, form in REWORDED.items():
-            text = re.sub(wording, form, text)
         for table in re.findall(r"(?m)(?:^\|.*\n)+", without_code(text)):
             header, _, *body = (
                 [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]]

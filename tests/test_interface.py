@@ -22,7 +22,7 @@ def test_these_are_the_public_names():
 
 def test_a_users_setting_can_be_a_schedule(tmp_path, caplog):
     class Weighted(trainer.PPO):
-        weight: trainer.Scheduled = 1.0
+        weight: "trainer.Scheduled" = 1.0  # text, as under `from __future__ import annotations`
 
         def loss(self, batch):
             loss, metrics = super().loss(batch)

@@ -138,9 +138,9 @@ class Learner(nn.Module):
         self.captured: list[Captured] = []
         self._inferences: dict[Any, Captured] = {}
         self._schedules = {
-            field.name: value
-            for field in dataclasses.fields(self)
-            if has_mark(field.type, SCHEDULABLE) and callable(value := getattr(self, field.name))
+            name: value
+            for name, annotation in self._annotations().items()
+            if has_mark(annotation, SCHEDULABLE) and callable(value := getattr(self, name))
         }
         with torch.device(self.setup.accelerator.device):
             for name in self._schedules:  # as tensors, their changes reach a captured update
@@ -150,6 +150,16 @@ class Learner(nn.Module):
         self.eval()
         self._update = self._capture(self._in_training(self.update), "update")
         self.update = self._counted_update  # type: ignore[method-assign]
+
+    def _annotations(self) -> dict[str, Any]:
+        """Of the settings. A field's is text under `from __future__ import annotations`."""
+        checked_as = inspect.signature(type(self).__init__).parameters
+        return {
+            field.name: checked_as[field.name].annotation
+            if isinstance(field.type, str) and field.name in checked_as
+            else field.type
+            for field in dataclasses.fields(self)
+        }
 
     def set_schedules(self, clock: Clock) -> dict[str, float]:
         values = {k: float(f(clock.steps, clock.total_steps)) for k, f in self._schedules.items()}
