@@ -13,6 +13,7 @@ import trainer
 from support import envs as test_envs
 from support.runs import metrics, train
 from trainer.envs.factory import EnvFactory
+from trainer.envs.vector import subproc
 from trainer.run.machine import usable_cores
 from trainer.run.seeds import derive_seed
 
@@ -155,3 +156,26 @@ def test_a_restarted_worker_skips_the_broken_step(fault, tmp_path):
         envs.reset(1)
         assert [list(envs.step(np.zeros(4, int)).skipped) for _ in range(3)] == [[], [0, 1], []]
         assert envs.call("steps") == [1, 1, 3, 3]
+
+
+@pytest.mark.skipif(
+    len(getattr(os, "sched_getaffinity", lambda _: [])(0)) < 2, reason="needs two cores, on Linux"
+)
+@pytest.mark.parametrize(
+    ("limit", "n_workers", "is_pinned"), [(10, None, True), (0, None, False), (10, 2, False)]
+)
+def test_short_steps_give_each_worker_a_core(limit, n_workers, is_pinned, monkeypatch):
+    monkeypatch.setattr(subproc, "_PINNED_SHARE_SECONDS", limit)
+    monkeypatch.setattr(subproc, "_LEAST_SHARE_SECONDS", 1e-9)
+    for name in ("_SLOW_BUILD_SECONDS", "_PROBE_SECONDS", "_WAITING_STEP_SECONDS"):
+        monkeypatch.setattr(subproc, name, 60)  # so that a busy machine changes nothing
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores := sorted(allowed)[:2])
+    try:
+        with trainer.SubprocVecEnv(factory(test_envs.Walk), 2, n_workers=n_workers) as envs:
+            envs.reset(0)
+            found = [os.sched_getaffinity(worker._process.pid) for worker in envs._workers]
+        assert os.sched_getaffinity(0) == set(cores)
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert (found == [{core} for core in cores]) == is_pinned

@@ -47,6 +47,7 @@ class Group:
     def attach(self, buffers: Buffers) -> None:
         rows = slice(self.slots[0].index, self.slots[-1].index + 1)
         self._spec, self._actions = self.slots[0].spec, buffers.action[rows]
+        self._action_bytes = self._actions[:1].nbytes
         self._flags = buffers.terminated[rows], buffers.truncated[rows]
         self._flags_are_set = True
         self._busy = memoryview(buffers.busy)  # type: ignore[arg-type]
@@ -60,8 +61,9 @@ class Group:
             self._flags[0].fill(False)
             self._flags[1].fill(False)
         infos, busy = {}, self._busy
-        packed, size, start = self._actions.tobytes(), self._actions[:1].nbytes, 0
-        for slot, action in zip(self.slots, self._spec.unpack(self._actions), strict=True):
+        packed, size, start = self._actions.tobytes(), self._action_bytes, 0
+        # Not strict: an array's iterator ends by raising an error, which costs a microsecond.
+        for slot, action in zip(self.slots, self._spec.unpack(self._actions), strict=False):
             slot.journal.add_action(packed[start : start + size])
             start += size
             busy[slot.index] = True

@@ -1,6 +1,8 @@
 """Environments in worker processes, several to a worker, behind shared memory."""
 
+import math
 import multiprocessing.util
+import os
 import time
 from typing import Any, Literal
 
@@ -23,7 +25,8 @@ from trainer.run.settings import Count, CountOrZero, Positive, checked
 _SLOW_BUILD_SECONDS = 0.5
 _PROBE_SECONDS = 1.0
 _WAITING_STEP_SECONDS = 3e-4  # a shorter wait is not worth a process
-_TINY_WORK_SECONDS = 1e-4  # a vector step this cheap is not worth splitting
+_LEAST_SHARE_SECONDS = 1.5e-5  # of a vector step; a smaller share is not worth a worker
+_PINNED_SHARE_SECONDS = 2e-4  # a longer share gives the system time to spread the workers
 _MAX_WAITING_WORKERS = 128
 
 
@@ -47,6 +50,7 @@ class SubprocVecEnv(GroupedVecEnv):
         self._parcel = _pack(factory)
         self._workers: list[WorkerHandle] = []
         self._slow: WorkerHandle | None = None  # the first, if it is still building environment 0
+        self._work = math.inf  # the seconds of a vector step, if they have been measured
         self._paths: list[str] = []
         self._close = multiprocessing.util.Finalize(
             self, _close, (self._workers, self._paths), exitpriority=10
@@ -111,7 +115,8 @@ class SubprocVecEnv(GroupedVecEnv):
                 wall, cpu = first.read()
                 if wall > _WAITING_STEP_SECONDS and cpu < wall / 2:
                     return many
-                return 1 if wall * self.n_envs < _TINY_WORK_SECONDS else usable_cores()
+                self._work = wall * self.n_envs
+                return max(1, min(usable_cores(), int(self._work / _LEAST_SHARE_SECONDS)))
             count = many
         except (EnvError, WorkerLostError):  # If it is more than chance, training will meet it.
             count = usable_cores()
@@ -146,7 +151,19 @@ class SubprocVecEnv(GroupedVecEnv):
             buffers.copy_from(old)
         self._on_groups("attach", path, self.spec.description, self.n_envs)
         self._paths[:] = [path for path in self._paths if not shared_memory.unlink(path)]
+        self._spread_workers()
         return buffers
+
+    def _spread_workers(self) -> None:
+        """With a worker for each core, the trainer is one process too many. All of them spin
+        between short steps, so the system sees no reason to part two workers that share a core.
+
+        It comes after the first reset, so that what the environments have started is left free.
+        """
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        if len(cores) == self.n_workers and self._work < _PINNED_SHARE_SECONDS * len(cores):
+            for worker, core in zip(self._workers, cores, strict=True):
+                worker.pin(core)
 
     def _explained(self, error: Exception, worker: WorkerHandle) -> EnvError:
         if isinstance(error, EnvError):

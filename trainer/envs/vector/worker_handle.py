@@ -75,6 +75,11 @@ class WorkerHandle:
             raise WorkerLostError(f"did not answer within {timeout:g} s (SubprocVecEnv.timeout)")
         return self.read()
 
+    def pin(self, core: int) -> None:
+        """Its main thread."""
+        with contextlib.suppress(OSError):  # it is only faster so
+            os.sched_setaffinity(self._process.pid, {core})
+
     def ask_to_close(self) -> None:
         if self.is_busy:
             with contextlib.suppress(Exception):  # a failure now changes nothing
