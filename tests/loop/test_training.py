@@ -177,3 +177,9 @@ if {"__name__ == '__main__'" if configurable else True}:
 """)
     out = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
     assert out.split()[-1] == ("3.0" if configurable else "7.0")
+
+
+def test_it_trains_with_no_standard_output(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    train(tmp_path)
+    assert len(metrics(tmp_path)) == 3

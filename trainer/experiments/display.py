@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from trainer.experiments.jobs import LOG_FILE, Job, Outcome
 from trainer.experiments.records import Metrics
-from trainer.run.progress import say
+from trainer.run.progress import is_terminal, say
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -23,7 +23,7 @@ class Display:
         self._ended, self._ended_steps, self._warnings = 0, 0, set[str]()
         self._watched: dict[str, tuple[Metrics, int]] = {}
         self._said_at, self._bar = time.monotonic(), None
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             self._bar = tqdm(
                 total=self._total,
                 file=sys.stdout,

@@ -4,15 +4,21 @@ import contextlib
 import logging
 import sys
 import time
+from typing import TextIO
 
 from tqdm import tqdm
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    """A standard stream is None if it is closed, or after `redirect_stdout(None)`."""
+    return stream is not None and stream.isatty()
 
 
 class Progress:
     def __init__(self, steps: int, total_steps: int) -> None:
         self._total, self._first_steps, self._started = total_steps, steps, time.monotonic()
         self._bar = None
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             self._bar = tqdm(
                 total=total_steps,
                 initial=steps,
@@ -43,13 +49,17 @@ class Progress:
 
 class PlainLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        start = "\r\033[K" if sys.stderr.isatty() else ""  # over the progress bar, which redraws
+        start = (
+            "\r\033[K" if is_terminal(sys.stderr) else ""
+        )  # over the bar, which redraws
         label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         return start + label + super().format(record)
 
 
 def say(line: str) -> None:
     """Print above the bar. A reader that has gone away, such as `head`, does not end the run."""
+    if sys.stdout is None:
+        return
     with contextlib.suppress(BrokenPipeError):
         tqdm.write(line, file=sys.stdout)
         sys.stdout.flush()

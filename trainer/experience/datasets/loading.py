@@ -13,6 +13,7 @@ from trainer.envs.spec import EnvSpec
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.values import Piece
 from trainer.experience.ring import Experience, Transitions
+from trainer.run.progress import is_terminal
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal
 _OUT_OF_REACH = (
@@ -43,7 +44,7 @@ def load(
             yield piece._replace(action=action)
             bar.update(len(piece.reward))
 
-    seconds = 0 if sys.stderr.isatty() else _LOG_SECONDS
+    seconds = 0 if is_terminal(sys.stderr) else _LOG_SECONDS
     options: Any = {"unit": " rows", "unit_scale": True, "delay": seconds, "mininterval": seconds}
     with tqdm(desc="Loading the dataset", total=dataset.rows, leave=False, **options) as bar:
         experience.fill(pieces(bar), dataset.rows)
