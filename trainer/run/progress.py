@@ -49,9 +49,7 @@ class Progress:
 
 class PlainLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        start = (
-            "\r\033[K" if is_terminal(sys.stderr) else ""
-        )  # over the bar, which redraws
+        start = "\r\033[K" if is_terminal(sys.stderr) else ""  # over the bar, which redraws
         label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         return start + label + super().format(record)
 
