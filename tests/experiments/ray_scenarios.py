@@ -115,8 +115,10 @@ def test_a_sweep_survives_the_loss_of_a_node(cluster, command, config, gate, tmp
     process = start("sweep", *flags, f"--ray_address={cluster.address}", f"--output_dir={there}")
     wait_for(lambda: len(list(there.glob("*/checkpoints/epoch-000002"))) == 2, process)
     cluster.lose_a_node()
+    # A worker outlives its node for a moment, which is enough to finish so short a run.
+    assert any("lost its node" in line for line in process.stderr)
     gate.unlink()
-    assert finish(process)[1].count("lost its node") == 1
+    assert "lost its node" not in finish(process)[1]
     for run in here.glob("*seed=*"):
         assert metrics(there / run.name) == metrics(run)
         assert (there / run.name / "config.gin").read_text() == (run / "config.gin").read_text()
