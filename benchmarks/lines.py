@@ -24,7 +24,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+from benchmarks.processes import ROOT
+from benchmarks.results import table
+
 Ran = dict[str, list[int]]  # by file, the first line of each function that ran
 
 _SHORT_RUNS = {  # of an algorithm on its defaults, but for what makes the first cycle come soon
@@ -133,25 +135,22 @@ def by_part(ran: Ran) -> dict[str, int]:
     return counts | {"Total": sum(counts.values())}
 
 
-def _print_table(heading: list[str], rows: list[list[Any]]) -> None:
-    for row in (heading, ["---"] * len(heading), *rows):
-        print("|", " | ".join(f"{x:,}" if isinstance(x, int) else x for x in row), "|")
-
-
 def main() -> None:
     sizes = {
         f"`{path.name}`": code_lines(path.read_text("utf-8"))
         for path in sorted(ROOT.glob("trainer/algorithms/[!_]*.py"))
     }
-    _print_table(["under `algorithms/`", "lines"], [list(item) for item in sizes.items()])
+    print(table(["under `algorithms/`", "lines"], [[name, f"{n:,}"] for name, n in sizes.items()]))
     print()
     columns = {
         f"{algorithm}: {extent}": by_part(ran)
         for algorithm in _SHORT_RUNS
         for extent, ran in trace(algorithm).items()
     }
-    rows = [[part, *(counts[part] for counts in columns.values())] for part in [*_PARTS, "Total"]]
-    _print_table(["part", *columns], rows)
+    rows = [
+        [part, *(f"{counts[part]:,}" for counts in columns.values())] for part in [*_PARTS, "Total"]
+    ]
+    print(table(["part", *columns], rows))
 
 
 if __name__ == "__main__":
