@@ -119,7 +119,8 @@ def _write(kind: str, folder: Path, spec: Any, rows: int, length: int = 1000) ->
             writer.publish()
         return folder
     last = np.broadcast_to(np.arange(length) == length - 1, rewards.shape)
-    columns = seen[:, :-1], actions, rewards, np.zeros_like(last), last, seen[:, 1:]
+    never = np.zeros_like(last)
+    columns: list[np.ndarray] = [seen[:, :-1], actions, rewards, never, last, seen[:, 1:]]
     arrays: Any = {k: x.reshape(rows, -1) for k, x in zip(_COLUMNS, columns, strict=True)}
     if "hdf5" in kind:
         with h5py.File(folder / "data.hdf5", "w") as file:
