@@ -1,14 +1,38 @@
 """Numba, cached on disk wherever a cache can be written."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
+
+# `_QuickCache` leans on numba's internals, so other versions get numba's own cache.
+_TESTED_NUMBA = "0.68."
+
+
+class _QuickCache(FunctionCache):
+    """Numba sets up its whole compiler before it reads its cache, a tenth of our start-up.
+
+    Code that is already compiled needs only the runtime. A miss takes the usual way.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        from numba.core.runtime import rtsys
+
+        rtsys.initialize(target_context)
+        with contextlib.suppress(OSError):
+            if found := self._load_overload(sig, target_context):
+                return found
+        return super().load_overload(sig, target_context)
 
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """The cache is keyed on `fn`'s own file, so keep the compiled functions that it calls there."""
     try:
-        return numba.njit(cache=True)(fn)
+        dispatcher: Any = numba.njit(cache=True)(fn)
     except RuntimeError:  # a read-only installation, and no home folder
         return numba.njit(fn)
+    if numba.__version__.startswith(_TESTED_NUMBA):
+        dispatcher._cache = _QuickCache(fn)
+    return dispatcher
