@@ -250,12 +250,28 @@ def test_online_runs_start_from_offline_ones(data, tmp_path):
     for name, online in (("BC", small("PPO", activation="relu")), ("CQL", small("SAC"))):
         train_offline(tmp_path / name, data, name, n_epochs=1, **WALK)
         start = {"init_from": tmp_path / name, "n_epochs": 1, "accelerate": False}
+        with pytest.raises(trainer.ConfigError, match="normalize_observations is False, not True"):
+            train(tmp_path / f"from_{name}", algorithm=online, **start)
+        start |= {"normalize_observations": True}
         assert train(tmp_path / f"from_{name}", algorithm=online, **start).metrics
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "given", "expected"),
+    [("CQL", None, True), ("CQL", False, False), ("SAC", None, False), ("SAC", True, True)],
+)
+def test_only_offline_runs_normalise_by_default(algorithm, given, expected, data, tmp_path):
+    settings = {"dataset": data, "n_epochs": 1, "steps_per_epoch": 8, "accelerate": False}
+    settings |= {"algorithm": small(algorithm, buffer_size=200), "normalize_observations": given}
+    train(tmp_path / "run", **settings)
+    assert bool(trainer.load_policy(tmp_path / "run")._policy.normalizer.leaves) == expected
+    assert f"normalize_observations = {expected}" in (tmp_path / "run/config.gin").read_text()
 
 
 def test_ppo_starts_from_a_clone_whose_limits_came_from_the_data(tmp_path):
     train_offline(tmp_path / "bc", saved(tmp_path / "d.npz", played(envs.Walk(False))), n_epochs=1)
     start = {"init_from": tmp_path / "bc", "n_epochs": 1, "env_kwargs": {"discrete": False}}
+    start |= {"normalize_observations": True}
     assert train(tmp_path / "ppo", algorithm=small("PPO", activation="relu"), **start).metrics
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from absl import logging
 
 from trainer.loop.environments import training_factory
-from trainer.loop.parts import Parts
+from trainer.loop.parts import Parts, normalizes_observations
 from trainer.loop.persistence import Persistence
 from trainer.loop.settings import Settings
 from trainer.run.archives import write_atomically
@@ -20,7 +20,7 @@ from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER, written_settings
 def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConfig:
     config = EffectiveConfig()
     arguments = vars(s) | {"env_kwargs": s.env_kwargs or {}}
-    arguments |= _absolute_paths(s)
+    arguments |= _absolute_paths(s) | {"normalize_observations": normalizes_observations(s)}
     if s.has_only_data:
         del arguments["vec_env_class"]  # whose settings would be reported as having no effect
     config.add_call(train_rl, {k: v for k, v in arguments.items() if k != "output_dir"})

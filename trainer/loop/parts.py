@@ -42,6 +42,13 @@ def algorithm_class(s: Settings) -> type:
     return found
 
 
+def normalizes_observations(s: Settings) -> bool:
+    """By default only offline, as the published offline methods do."""
+    if s.normalize_observations is None:
+        return learns_offline(s, algorithm_class(s))
+    return s.normalize_observations
+
+
 def subject_of(s: Settings) -> str:
     """The name of the environment, or else of the dataset."""
     return Path(s.dataset or "").name if s.has_only_data else environments.training_factory(s).name
@@ -82,7 +89,7 @@ class Parts:
         self.accelerator = hardware.choose_accelerator(s, spec)
         generators.seed(derive_seed(s.seed, NETWORKS))
         n_envs, any_envs = self.envs.n_envs if self.envs else 1, self.envs or eval_envs
-        setup = Setup(spec, n_envs, s.normalize_observations, s.seed, self.accelerator, folder)
+        setup = Setup(spec, n_envs, normalizes_observations(s), s.seed, self.accelerator, folder)
         setup.with_env, setup.clock = any_envs.with_first if any_envs else None, self.clock
         self.algorithm: Algorithm = s.algorithm(setup)
         self.recording = self._make_recording(cleanup)

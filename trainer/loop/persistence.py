@@ -218,7 +218,10 @@ def _require_fit(parts: Parts, checkpoint: Checkpoint, heading: str) -> None:
     differences = (data_differences if is_loose else spec_differences)(parts.spec, spec)
     for name in ("head", "hidden_sizes", "activation", "normalize", "keys", "memory"):
         if theirs[name] != ours[name]:
-            differences.append(f"the policy's {name} is {ours[name]}, not {theirs[name]}")
+            what = {"normalize": "train_rl.normalize_observations"}.get(
+                name, f"the policy's {name}"
+            )
+            differences.append(f"{what} is {ours[name]}, not {theirs[name]}")
     shapes = [{k: x.shape for k, x in w.items()} for w in (saved["weights"], own.state_dict())]
     if not differences and shapes[0] != shapes[1]:
         name = min(k for k in shapes[0] | shapes[1] if shapes[0].get(k) != shapes[1].get(k))

@@ -35,7 +35,7 @@ class Settings:
     steps_per_epoch: Count = 16_000
     total_steps: Count | None = None
     n_epochs: Count | None = None
-    normalize_observations: Annotated[bool, FIXED] = False
+    normalize_observations: Annotated[bool | None, FIXED] = None
     normalize_rewards: Annotated[bool, FIXED] = False
     curiosity: Annotated[Reference | None, FIXED] = None
 
