@@ -68,13 +68,14 @@ class Setup:
     behaviour: Policy | None = None  # what collected the latest rollout, if not the policy itself
 
 
-def _annotate_new_defaults(cls: type) -> None:
-    """A dataclass would pass over `gamma = 0.9` in a subclass, and keep the inherited default."""
+def _prepare_defaults(cls: type) -> None:
+    """A dataclass would pass over a subclass's bare `gamma = 0.9`, and it refuses a list."""
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
         if field.name in vars(cls):
             cls.__annotations__ = {field.name: field.type} | inspect.get_annotations(cls)
-            if isinstance(default := vars(cls)[field.name], list):  # which a dataclass refuses
-                setattr(cls, field.name, tuple(default))
+    for name, annotation in inspect.get_annotations(cls).items():
+        if isinstance(default := vars(cls).get(name), list) and "ClassVar" not in str(annotation):
+            setattr(cls, name, tuple(default))
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -93,7 +94,7 @@ class Learner(nn.Module):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "__init__" not in vars(cls):
-            _annotate_new_defaults(cls)
+            _prepare_defaults(cls)
             dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False)
             cls.__init__ = checked(cls.__init__, cls.__name__)  # type: ignore[method-assign]
 
