@@ -15,7 +15,6 @@ import contextlib
 import io
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import tokenize
@@ -24,7 +23,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from benchmarks.processes import ROOT
+from benchmarks.processes import ROOT, output_of
 from benchmarks.results import table
 
 Ran = dict[str, list[int]]  # by file, the first line of each function that ran
@@ -79,10 +78,7 @@ def trace(algorithm: str) -> dict[str, Ran]:
     """What ran on the whole 'path', and in a 'cycle' of collecting and learning."""
     command = [sys.executable, "-m", "benchmarks.lines", algorithm]
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"The run of {algorithm} failed:\n{done.stderr}")
-    return json.loads(done.stdout)
+    return json.loads(output_of(command, cwd=ROOT, env=environment))
 
 
 def _trace_here(algorithm: str) -> dict[str, Ran]:

@@ -10,6 +10,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,14 @@ class Unavailable(Exception):
 
 class Failed(Exception):
     """A contender broke."""
+
+
+def output_of(command: Sequence[str], **options: Any) -> str:
+    """What a command that runs to its end prints. The `options` are those of `subprocess.run`."""
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    if done.returncode:
+        raise Failed(f"{shlex.join(command)} failed:\n{done.stderr.strip()}")
+    return done.stdout
 
 
 def add_interpreter_option(parser: argparse.ArgumentParser, name: str, holds: str) -> None:

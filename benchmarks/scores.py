@@ -6,11 +6,10 @@ The same command resumes. Delete the folder after a change to the code or to a c
 import argparse
 import concurrent.futures
 import csv
-import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.processes import ENTRY, Failed
+from benchmarks.processes import ENTRY, Failed, output_of
 from benchmarks.published import CUT_SHORT, PUBLISHED
 from benchmarks.results import table
 from trainer.run.machine import usable_cores
@@ -26,8 +25,8 @@ def train(name: str, options: argparse.Namespace) -> dict[str, str]:
     length = [f"train_rl.total_steps = {CUT_SHORT[name]}"] if name in CUT_SHORT else []
     bindings = [f"--config={text}" for text in (*_LAST_POLICY, *length, *options.config)]
     run = [f"--config_file={name}.gin", f"--seeds={options.seeds}", f"--output_dir={folder}"]
-    _command("sweep", *run, *_ONE_CORE, *bindings)
-    _command("report", str(folder), f"--to={folder / 'table.csv'}")
+    output_of([*ENTRY, "sweep", *run, *_ONE_CORE, *bindings])
+    output_of([*ENTRY, "report", str(folder), f"--to={folder / 'table.csv'}"])
     with (folder / "table.csv").open(encoding="utf-8-sig", newline="") as file:
         found, *others = csv.DictReader(file)
     if others:
@@ -50,12 +49,6 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _command(*arguments: str) -> None:
-    done = subprocess.run([*ENTRY, *arguments], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise Failed(done.stderr.strip())
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scores", description=__doc__)
     add = parser.add_argument
@@ -76,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
                 lines[name] = line(name, future.result())
                 print(" | ".join(lines[name]), file=sys.stderr, flush=True)
             except Failed as error:
-                print(f"{name} failed:\n{error}", file=sys.stderr, flush=True)
+                print(f"{name}: {error}", file=sys.stderr, flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
     print(table(_HEADER, [lines[name] for name in names if name in lines]))

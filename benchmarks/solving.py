@@ -4,14 +4,13 @@ import argparse
 import json
 import math
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.processes import ENTRY, ROOT
+from benchmarks.processes import ENTRY, ROOT, output_of
 
 EPISODES = 20
 
@@ -24,14 +23,14 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "ppo_cartpole": Task("CartPole-v1", 475, 2048, "DummyVecEnv"),
+    "ppo_cartpole": Task("CartPole-v1", 475, 2048, "NativeVecEnv"),
     "ppo_acrobot": Task("Acrobot-v1", -90, 8192, "NativeVecEnv"),
     "ppo_pendulum": Task("Pendulum-v1", -200, 4096, "NativeVecEnv"),
     "ppo_lunarlander": Task("LunarLander-v3", 200, 16384, "SubprocVecEnv"),
 }
 
 
-def ours(name: str, seed: int, folder: str) -> dict[str, Any]:
+def ours(name: str, seed: int, folder: str, *more: str) -> dict[str, Any]:
     task = TASKS[name]
     bindings = [
         f"train_rl.steps_per_epoch = {task.every}",
@@ -40,9 +39,10 @@ def ours(name: str, seed: int, folder: str) -> dict[str, Any]:
         f"train_rl.n_eval_envs = {EPISODES}",
         "train_rl.callbacks = [@EarlyStopping]",
         f"EarlyStopping.threshold = {task.target}",
+        *more,
     ]
     flags = [f"--config_file={name}.gin", f"--seed={seed}", f"--vec_env_class={task.backend}"]
-    _output([*ENTRY, *flags, f"--output_dir={folder}", *(f"--config={b}" for b in bindings)])
+    output_of([*ENTRY, *flags, f"--output_dir={folder}", *(f"--config={b}" for b in bindings)])
     rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     return {
         "steps": rows[-1]["env_steps"],
@@ -53,14 +53,7 @@ def ours(name: str, seed: int, folder: str) -> dict[str, Any]:
 
 def sb3(name: str, seed: int, folder: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.solving_sb3", name, str(seed), folder]
-    return json.loads(_output(command).splitlines()[-1])
-
-
-def _output(command: list[str]) -> str:
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return done.stdout
+    return json.loads(output_of(command, cwd=ROOT).splitlines()[-1])
 
 
 def _seconds(side: Any, name: str, seed: int) -> float:
@@ -86,8 +79,12 @@ def main() -> None:
     if unknown := set(options.configs) - set(TASKS):
         parser.error(f"no task {', '.join(unknown)}; the choices are {', '.join(TASKS)}")
 
+    with tempfile.TemporaryDirectory() as folder:  # each side first warms its caches, untimed
+        sb3("ppo_cartpole", 0, folder)
     lines = []
     for name in options.configs or TASKS:
+        with tempfile.TemporaryDirectory() as folder:
+            ours(name, 0, folder, "train_rl.n_epochs = 1")
         pairs = [[_seconds(side, name, seed) for side in (ours, sb3)] for seed in options.seeds]
         sides = list(zip(*pairs, strict=True))
         each = [", ".join(f"{seconds:.1f}" for seconds in side) for side in sides]
