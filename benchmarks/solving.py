@@ -74,7 +74,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.solving", description=__doc__)
     parser.add_argument("configs", nargs="*", help=f"default: {' '.join(TASKS)}")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(9), help="default: 0 to 8")
     options = parser.parse_args()
     if unknown := set(options.configs) - set(TASKS):
         parser.error(f"no task {', '.join(unknown)}; the choices are {', '.join(TASKS)}")
@@ -87,7 +87,7 @@ def main() -> None:
             ours(name, 0, folder, "train_rl.n_epochs = 1")
         pairs = [[_seconds(side, name, seed) for side in (ours, sb3)] for seed in options.seeds]
         sides = list(zip(*pairs, strict=True))
-        each = [", ".join(f"{seconds:.1f}" for seconds in side) for side in sides]
+        each = [f"{statistics.median(s):.1f} ({min(s):.1f} to {max(s):.1f})" for s in sides]
         ratio = statistics.median(sides[1]) / statistics.median(sides[0])
         lines.append([f"`{name}`", f"{TASKS[name].target:g}", *each, f"{ratio:.1f}×"])
     print(table(["config", "target", "our seconds", "SB3's", "ratio of the medians"], lines))

@@ -41,6 +41,11 @@ _ZOO: dict[str, tuple[int, int, bool, dict[str, Any]]] = {
 }
 
 
+def _envs(task: Task, count: int, seed: int) -> VecEnv:
+    """By default SB3 asks for pictures, and LunarLander then simulates its exhaust too."""
+    return make_vec_env(task.env, count, seed, env_kwargs={"render_mode": None})
+
+
 class _Judge(BaseCallback):
     """Evaluates between an update and the next rollout, and keeps count of the time it takes."""
 
@@ -53,7 +58,7 @@ class _Judge(BaseCallback):
         if (steps := self.model.num_timesteps) < self.due or self.result["reached"]:
             return
         started = time.perf_counter()
-        envs: VecEnv = make_vec_env(self.task.env, EPISODES, seed=10_000 + 100 * self.seed)
+        envs = _envs(self.task, EPISODES, 10_000 + 100 * self.seed)
         if trained := self.model.get_vec_normalize_env():
             envs = VecNormalize(envs, training=False, norm_reward=False)
             envs.obs_rms = trained.obs_rms
@@ -72,7 +77,7 @@ def main(name: str, seed: int, folder: str) -> None:
     task = TASKS[name]
     n_envs, steps, is_normalized, settings = _ZOO[task.env]
     torch.set_num_threads(1)
-    envs: VecEnv = make_vec_env(task.env, n_envs, seed=seed)
+    envs = _envs(task, n_envs, seed)
     if is_normalized:
         envs = VecNormalize(envs)
     model = PPO("MlpPolicy", envs, seed=seed, device="cpu", **settings)
