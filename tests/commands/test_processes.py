@@ -7,7 +7,7 @@ import time
 import pytest
 
 import trainer
-from support.runs import metrics, start, survivors
+from support.runs import metrics, shared_files, start, survivors
 
 CONFIG = """
 train_rl.env_class = 'support.envs:Faulty'
@@ -83,8 +83,7 @@ def test_signals_and_kills_change_nothing_and_leave_nothing(run, tmp_path):
         "train_rl.env_index_kwarg = None",
         "train_rl.n_epochs = 24",
     ]
-    whole, shared = run(*bindings, folder="whole", step=0.004), set(os.listdir("/dev/shm"))
-    whole.communicate(timeout=120)
+    run(*bindings, folder="whole", step=0.004).communicate(timeout=120)
     stops = [
         (os.killpg, signal.SIGINT, 130),
         (os.killpg, signal.SIGTERM, 143),
@@ -94,18 +93,19 @@ def test_signals_and_kills_change_nothing_and_leave_nothing(run, tmp_path):
         process = run(*bindings, step=0.004)
         while not (line := process.stdout.readline()).startswith("epoch"):
             assert line, process.stderr.read()
+        shared = shared_files(process.pid)
         time.sleep(0.07)
         send(process.pid, number)
         out, err = process.communicate(timeout=60)
         assert process.returncode == status and "Traceback" not in err and "leaked" not in err
         assert ("Stopped and saved" in out) == (status > 0)
         assert survivors(process) == []
+        assert shared and not any(map(os.path.exists, shared))
     run(*bindings, step=0.004).communicate(timeout=120)
     assert (
         metrics(tmp_path / "out") == metrics(tmp_path / "whole")
         and len(metrics(tmp_path / "out")) == 24
     )
-    assert set(os.listdir("/dev/shm")) <= shared
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])

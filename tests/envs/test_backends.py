@@ -1,5 +1,6 @@
 """One suite for the backends that run ordinary environments."""
 
+import copy
 import functools
 import os
 
@@ -11,9 +12,9 @@ import pytest
 
 import trainer
 from support import envs as test_envs
-from support.runs import metrics, train
+from support.runs import metrics, shared_files, train
 from trainer.envs.factory import EnvFactory
-from trainer.envs.vector import subproc
+from trainer.envs.vector import shared_memory, subproc
 from trainer.run.machine import usable_cores
 from trainer.run.seeds import derive_seed
 
@@ -144,9 +145,21 @@ def test_workers_are_light_and_leave_nothing_behind():
         assert envs.call("loaded", "torch") == envs.call("loaded", "numba") == [False, False]
         pids = envs.call("pid")
         if os.path.isdir("/dev/shm"):
-            mapped = {m.path for m in psutil.Process(pids[0]).memory_maps() if "/dev/shm" in m.path}
+            mapped = shared_files(pids[0])
             assert mapped and not any(map(os.path.exists, mapped))
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_later_resets_make_no_new_shared_file(monkeypatch):
+    def play(envs, seed):
+        start = copy.deepcopy(envs.reset(seed))
+        return start, [copy.deepcopy(envs.step(np.ones(2, int))) for _ in range(30)]
+
+    with BACKENDS["subproc"](factory(test_envs.Walk), 2) as envs:
+        first = play(envs, 0)
+        monkeypatch.setattr(shared_memory, "create", None)
+        play(envs, 1)
+        np.testing.assert_equal(play(envs, 0), first)
 
 
 @pytest.mark.parametrize("fault", ["raise", "die", "hang"])

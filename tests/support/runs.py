@@ -77,6 +77,16 @@ def start(*arguments, **options):
     )
 
 
+def shared_files(pid):
+    """What a process and its descendants have mapped in /dev/shm, with or without a name there.
+
+    The folder itself also holds the files of whatever else runs on the machine.
+    """
+    root = psutil.Process(pid)
+    maps = (m for one in (root, *root.children(recursive=True)) for m in one.memory_maps())
+    return {m.path for m in maps if m.path.startswith("/dev/shm/")}
+
+
 def survivors(process):
     """What is still running in the command's session, after a few seconds' grace."""
 

@@ -39,7 +39,7 @@ class VecEnv(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, seed: int) -> Obs:
-        """Start every environment's first episode."""
+        """Start every environment's first episode. The next call may overwrite the arrays."""
 
     @abc.abstractmethod
     def step(self, action: np.ndarray) -> Step:

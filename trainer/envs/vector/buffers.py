@@ -42,6 +42,9 @@ class Buffers:
         )
         return sum(_aligned(size * n_envs) for size in sizes)
 
+    def clear(self) -> None:
+        np.frombuffer(self._memory, np.uint8).fill(0)
+
     def copy_from(self, other: "Buffers") -> None:
         memoryview(self._memory)[:] = memoryview(other._memory)
 

@@ -16,7 +16,7 @@ class Waiter:
 
     def __init__(self, semaphore: Any) -> None:
         # Only the bound method is kept. Once the Semaphore object is dropped, multiprocessing
-        # removes its name from the system, so nothing is left behind even after `kill -9`.
+        # removes its name from the system, so a later `kill -9` leaves nothing behind.
         self._acquire = semaphore.acquire
         self._naps, self._penalty = 0, 1
 

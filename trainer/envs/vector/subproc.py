@@ -52,6 +52,7 @@ class SubprocVecEnv(GroupedVecEnv):
         self._slow: WorkerHandle | None = None  # the first, if it is still building environment 0
         self._work = math.inf  # the seconds of a vector step, if they have been measured
         self._paths: list[str] = []
+        self._attached: dict[str, Any] | None = None  # the description of the block's spec
         self._close = multiprocessing.util.Finalize(
             self, _close, (self._workers, self._paths), exitpriority=10
         )
@@ -143,7 +144,16 @@ class SubprocVecEnv(GroupedVecEnv):
         timeout = None if method == "restore" else self._timeout  # which replays whole episodes
         return [self._finish(worker, timeout) for worker in self._workers]
 
-    def _attach(self, old: Buffers | None = None) -> Buffers:
+    def _attach(self) -> Buffers:
+        """Later resets keep the block: a new one has a name for a moment, which a kill leaves."""
+        if self._attached != self.spec.description:
+            return self._move_to_new_block()
+        self._buffers.clear()
+        self._on_groups("attach_again")
+        return self._buffers
+
+    def _move_to_new_block(self, old: Buffers | None = None) -> Buffers:
+        self._attached = None
         path = shared_memory.create(Buffers.size(self.spec, self.n_envs))
         self._paths.append(path)
         buffers = Buffers(self.spec, self.n_envs, shared_memory.attach(path))
@@ -151,6 +161,7 @@ class SubprocVecEnv(GroupedVecEnv):
             buffers.copy_from(old)
         self._on_groups("attach", path, self.spec.description, self.n_envs)
         self._paths[:] = [path for path in self._paths if not shared_memory.unlink(path)]
+        self._attached = self.spec.description
         self._spread_workers()
         return buffers
 
@@ -192,7 +203,7 @@ class SubprocVecEnv(GroupedVecEnv):
         for array in (old.reward, old.terminated, old.truncated, old.busy):
             array[skipped] = 0
         # The block's name is gone, so the new workers cannot attach to it: all move to a new one.
-        self._buffers = self._attach(old)
+        self._buffers = self._move_to_new_block(old)
         return self._buffers.step_with_ends(infos, skipped)
 
     def _replace(self, worker: WorkerHandle, episodes: list[int]) -> None:

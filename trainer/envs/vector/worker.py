@@ -94,7 +94,11 @@ class _Service:
         return self.group.begin(seed, episodes)
 
     def attach(self, path: str, description: dict[str, Any], n_envs: int) -> None:
-        self.group.attach(Buffers(EnvSpec(description), n_envs, shared_memory.attach(path)))
+        self._buffers = Buffers(EnvSpec(description), n_envs, shared_memory.attach(path))
+        self.attach_again()
+
+    def attach_again(self) -> None:
+        self.group.attach(self._buffers)
 
     def probe(self) -> tuple[float, float]:
         """The wall and CPU seconds of a step of environment 0, which is then thrown away."""
