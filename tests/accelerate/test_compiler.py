@@ -5,17 +5,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from trainer.accelerate.compiler import loops, matrices, program
+from trainer.accelerate.compiler import jit, loops, matrices, program, threads
 from trainer.accelerate.compiler.jit import Processor
 from trainer.accelerate.recording import Recording
 from trainer.accelerate.replay import compiled_replay
 from trainer.accelerate.strides import reshaped_strides
 
 
-def compiled(fn, threads=1):
+def compiled(fn, n_threads=1):
     recording = Recording(fn)
     recording.rewind()
-    return compiled_replay(recording, threads)
+    return compiled_replay(recording, n_threads)
 
 
 @pytest.fixture(params=[(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"])
@@ -71,6 +71,20 @@ def test_products_and_transposes_of_any_shape_and_layout_are_exact(seed):
 
     for found, expected in zip(compiled(fn, 1 + seed % 3)(), fn(), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.usefixtures("_each_vector_width")
+def test_a_product_of_any_width_writes_only_its_own_columns():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, shape).astype("f") for shape in ((7, 260), (260, 66)))
+    for width in [*range(1, 18), 27, 33, 44, 63]:
+        out = np.full((7, 66), np.nan, "f")
+        for kernel, arguments in matrices.product_jobs(a, b[:, :width], out[:, :width], 1)[0]:
+            words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
+            task = np.array([jit.addresses([kernel])[kernel], len(words), *words, 0])
+            threads.runner()(task.ctypes.data)
+        np.testing.assert_array_equal(out[:, :width], a @ b[:, :width])
+        assert np.isnan(out[:, width:]).all()
 
 
 def random_program(seed, state):
@@ -135,8 +149,8 @@ def test_the_number_of_threads_changes_no_bit():
         return [loss, torch.autograd.grad(loss, weights)[0]]
 
     alone = compiled(fn)()
-    for threads in (2, 5):
-        shared = compiled(fn, threads)
+    for n_threads in (2, 5):
+        shared = compiled(fn, n_threads)
         for _ in range(20):
             assert all(map(np.array_equal, shared(), alone))
 

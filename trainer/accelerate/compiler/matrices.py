@@ -98,11 +98,15 @@ def _tiles(size: int, most: int) -> Iterator[tuple[int, int, int]]:
 
 @functools.cache
 def _product(height: int, width: int, adds: bool) -> Kernel:
-    f = Function()
+    """It computes in whole vectors: LLVM's code for a part of one is many times slower."""
+    f, lanes = Function(), 1 << (width - 1).bit_length()
     a, rows, columns, b, out, count, depth, b_row, out_row = f.arguments(["ptr"] * 5 + ["i64"] * 4)
 
     def offset(table: str, index: Any) -> str:
         return f.emit(f"load i64, ptr {f.moved(table, 'i64', index)}")
+
+    def load_row(pointer: str) -> Vector:
+        return f.shuffle(f.load(pointer, FLOAT32, width), [min(n, width) for n in range(lanes)])
 
     def tile(number: Any, _: Any) -> None:
         first = f.emit(f"mul i64 {number}, {height}")
@@ -111,16 +115,14 @@ def _product(height: int, width: int, adds: bool) -> Kernel:
         places = [f.moved(out, "i8", row, out_row) for row in numbers]
 
         def add(k: Any, totals: list[Vector]) -> list[Vector]:
-            right, along = f.load(f.moved(b, "i8", k, b_row), FLOAT32, width), offset(columns, k)
-            factors = (f.load(f.moved(left, "i8", along), FLOAT32, width, 0) for left in lefts)
+            right, along = load_row(f.moved(b, "i8", k, b_row)), offset(columns, k)
+            factors = (f.load(f.moved(left, "i8", along), FLOAT32, lanes, 0) for left in lefts)
             pairs = zip(factors, totals, strict=True)
             return [Arithmetic(f).multiply_add(x, right, total) for x, total in pairs]
 
-        start = [
-            f.load(at, FLOAT32, width) if adds else literal(0, FLOAT32, width) for at in places
-        ]
+        start = [load_row(at) if adds else literal(0, FLOAT32, lanes) for at in places]
         for total, place in zip(f.loop(depth, add, start), places, strict=True):
-            f.store(total, place)
+            f.store(f.shuffle(total, range(width)), place)
 
     f.loop(count, tile)
     return f.finish()
