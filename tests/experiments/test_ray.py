@@ -16,9 +16,10 @@ from trainer.envs.factory import EnvFactory
 from trainer.envs.vector import ray_cluster, ray_code
 
 
-def test_on_a_two_node_cluster(tmp_path):
+def test_on_a_two_node_cluster(tmp_path, monkeypatch):
     if reason := sealed_ray.why_not_sealed():
         pytest.skip(reason)
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or the tests beside it starve Ray's workers
     scenarios = Path(__file__).with_name("ray_scenarios.py")
     options = "-q", "-x", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inside'}"
     result = sealed_ray.run_sealed(
