@@ -248,6 +248,8 @@ if __name__ == "__main__":
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), help="default: all")
-    chosen = parser.parse_args().part
-    for part in [parts[chosen]] if chosen else parts.values():
-        part()
+    if chosen := parser.parse_args().part:
+        parts[chosen]()
+    else:
+        for name in parts:  # each in its own process, or one's freed memory hides the next's use
+            subprocess.run([sys.executable, "-m", "benchmarks.overheads", name], check=True)
