@@ -103,7 +103,7 @@ def learn(arguments: argparse.Namespace) -> None:
     plan |= {(GENERATED, False, agent): arguments.mazes for agent in (plain, episodic)}
     plan |= {(GENERATED, True, episodic): arguments.mazes}
     plan |= {(DEAD_ENDS, False, episodic): arguments.mazes}
-    plan |= {(SIX, False, agent): arguments.seeds for agent in (plain, icm)}
+    plan |= {(k, False, agent): arguments.icm_seeds for k in (NINE, SIX) for agent in (plain, icm)}
     arguments.keep.mkdir(parents=True, exist_ok=True)
     print("| maze | TV | agent | success of each run | million steps to 80% |")
     print("| --- | --- | --- | --- | --- |")
@@ -164,6 +164,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["learn", "time"])
     parser.add_argument("--seeds", type=_numbers, default="0,1,2")
+    parser.add_argument(
+        "--icm-seeds",
+        type=_numbers,
+        default="0,1,2,3,4,5,6,7,8,9",
+        help="for ICM and plain PPO without the TV, which few seeds cannot tell apart",
+    )
     parser.add_argument("--mazes", type=_numbers, default="1,2,3,4,5", help="layout seeds")
     parser.add_argument("--config", action="append", default=[], help="a gin binding for every run")
     parser.add_argument(
