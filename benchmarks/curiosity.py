@@ -20,9 +20,9 @@ import numpy as np
 
 import trainer
 from benchmarks import curiosity_pictures as pictures
+from trainer.config.binding import AppliedConfig
+from trainer.config.reading import Statements
 from trainer.envs.maze import Maze
-from trainer.run.config.binding import AppliedConfig
-from trainer.run.config.reading import Statements
 
 AGENTS = {
     "plain PPO": "ppo_maze",

@@ -17,7 +17,7 @@ import trainer
 from benchmarks import contenders, processes
 from benchmarks.workloads import NATIVE, WORKLOADS, Workload
 from trainer.envs.factory import EnvFactory
-from trainer.run.machine import usable_cores
+from trainer.system.machine import usable_cores
 
 _NATIVE_ENVS = 256  # enough to hide the Python call around the compiled step
 _ATARI_FRAMES = 4

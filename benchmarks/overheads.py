@@ -157,7 +157,7 @@ def replay() -> None:
     from stable_baselines3.common.buffers import ReplayBuffer
 
     import trainer
-    from trainer.algorithms.base import Setup
+    from trainer.algorithms.core.algorithm import Setup
     from trainer.envs.spec import EnvSpec
     from trainer.envs.vector.base import Step
 
@@ -197,7 +197,7 @@ def replay() -> None:
 
 def frames() -> None:
     import trainer
-    from trainer.algorithms.base import Setup
+    from trainer.algorithms.core.algorithm import Setup
     from trainer.envs.factory import EnvFactory
 
     pong, rng = (

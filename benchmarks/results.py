@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import ROOT, Failed, Unavailable
-from trainer.run.machine import usable_cores, usable_memory
+from trainer.system.machine import usable_cores, usable_memory
 
 FORMAT = 1
 OURS = "ours"

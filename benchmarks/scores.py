@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.processes import ENTRY, Failed, output_of
 from benchmarks.published import CUT_SHORT, PUBLISHED
 from benchmarks.results import table
-from trainer.run.machine import usable_cores
+from trainer.system.machine import usable_cores
 
 _ONE_CORE = ["--jobs=1", "--num_threads=1", "--vec_env_class=DummyVecEnv"]
 _LAST_POLICY = ["train_rl.eval_every = 1000000", "train_rl.eval_episodes = 100"]

@@ -10,7 +10,7 @@ from benchmarks import contenders, memory, results
 from benchmarks.processes import Child, Failed, Unavailable, add_interpreter_option
 from benchmarks.results import NAMES, OURS, Entry, Results, Row, digits, figure, ratio_text
 from benchmarks.workloads import NATIVE_SUFFIX, WORKLOADS
-from trainer.run.machine import usable_cores
+from trainer.system.machine import usable_cores
 
 PEERS = ("sb3", "sbx", "rltools")
 _TRIAL_TURNS = 2

@@ -4,7 +4,7 @@ import functools
 
 import trainer
 from support.runs import metrics, small, train
-from trainer.run.config import registry
+from trainer.config import registry
 
 FOR_PYTHON = """load_policy ConfigError RunError
 OnPolicy OffPolicy Curiosity Optimizer Target Scheduled""".split()

@@ -9,7 +9,7 @@ from typing import Any
 import gin
 import gymnasium
 
-from trainer.run.config import reading, registry
+from trainer.config import reading, registry
 
 __version__ = "0.1.0"
 
@@ -17,7 +17,7 @@ __version__ = "0.1.0"
 _TO_CALL = {
     "training": ["train_rl"],
     "loop.saved_policy": ["load_policy"],
-    "run.errors": ["ConfigError", "RunError"],
+    "errors": ["ConfigError", "RunError"],
 }
 _TO_CONFIGURE = {
     "algorithms.ppo": ["PPO"],
@@ -47,15 +47,15 @@ _TO_CONFIGURE = {
     "envs.maze": ["Maze"],
     "envs.wrappers": ["FrameStack", "HideEntries"],
     "loop.callbacks": ["EarlyStopping"],
-    "run.schedules": ["linear", "exponential"],
+    "config.schedules": ["linear", "exponential"],
 }
 _TO_EXTEND = {
-    "algorithms.on_policy": ["OnPolicy"],
-    "algorithms.off_policy": ["OffPolicy"],
+    "algorithms.core.on_policy": ["OnPolicy"],
+    "algorithms.core.off_policy": ["OffPolicy"],
     "curiosity.base": ["Curiosity"],
     "networks.optimizer": ["Optimizer"],
     "networks.target": ["Target"],
-    "run.settings": ["Scheduled"],
+    "config.setting_types": ["Scheduled"],
 }
 _HOME_OF = {
     name: home

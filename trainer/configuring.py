@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import gin
 
 import trainer
-from trainer.run.config.binding import AppliedConfig
-from trainer.run.config.reading import Statements
-from trainer.run.errors import ConfigError
-from trainer.run.references import extend_import_path
-from trainer.run.settings import checked
+from trainer.config.binding import AppliedConfig
+from trainer.config.reading import Statements
+from trainer.config.references import extend_import_path
+from trainer.config.setting_types import checked
+from trainer.errors import ConfigError
 
 if TYPE_CHECKING:
     from trainer.loop.settings import Settings

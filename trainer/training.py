@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import gin
 
+from trainer.config.setting_types import checked
+from trainer.config.writing import EffectiveConfig
 from trainer.loop import environments, generators, opening
 from trainer.loop.callbacks import Run
 from trainer.loop.collection import add_episodes
@@ -16,12 +18,10 @@ from trainer.loop.parts import Parts, choose_folder
 from trainer.loop.persistence import Persistence, check_resumable, start_from
 from trainer.loop.reporting import Reporter
 from trainer.loop.settings import Settings
-from trainer.run.config.writing import EffectiveConfig
-from trainer.run.folder import holds_a_run, locked
-from trainer.run.metrics import Means
-from trainer.run.progress import say
-from trainer.run.settings import checked
-from trainer.run.signals import StopRequested, StopSignal
+from trainer.storage.folder import holds_a_run, locked
+from trainer.storage.metrics import Means
+from trainer.system.progress import say
+from trainer.system.signals import StopRequested, StopSignal
 
 
 class Result(NamedTuple):

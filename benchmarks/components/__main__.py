@@ -9,7 +9,7 @@ from benchmarks import results
 from benchmarks.components.cases import CASES, GROUPS
 from benchmarks.processes import Child, Failed, Unavailable, add_interpreter_option
 from benchmarks.results import NAMES, OURS, Results, Row, digits, fastest_peer, figure
-from trainer.run.machine import usable_cores
+from trainer.system.machine import usable_cores
 
 PEERS = ("torchrl", "sb3", "gymnasium")
 

@@ -15,8 +15,8 @@ import trainer
 from benchmarks.components import cases, envs
 from benchmarks.components.cases import BATCH, CAPACITY, FILL, GAMMA, ITEM, N_ENVS, Ways, floats
 from trainer.accelerate.capture import Accelerator, Captured
-from trainer.algorithms.base import Setup
-from trainer.algorithms.on_policy import Samples
+from trainer.algorithms.core.algorithm import Setup
+from trainer.algorithms.core.on_policy import Samples
 from trainer.envs.factory import EnvFactory
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import Step
@@ -25,7 +25,7 @@ from trainer.experience.ring import Batch, Experience
 from trainer.loop.parts import Parts
 from trainer.loop.settings import Settings
 from trainer.networks.layers import mlp
-from trainer.run.signals import StopSignal
+from trainer.system.signals import StopSignal
 
 PACKAGES = ("torch", "llvmlite", "numba")
 OPTIONS: dict[str, Any] = {"threads": 1}

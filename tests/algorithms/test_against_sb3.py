@@ -12,8 +12,8 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutBu
 
 import trainer
 from support.envs import Spaces
-from trainer.algorithms.base import Setup
-from trainer.algorithms.on_policy import Samples
+from trainer.algorithms.core.algorithm import Setup
+from trainer.algorithms.core.on_policy import Samples
 from trainer.envs.spec import EnvSpec
 from trainer.experience.ring import Batch
 

@@ -10,8 +10,8 @@ import torch
 import trainer
 from support.runs import PAIRS, small
 from trainer.accelerate.capture import Accelerator
-from trainer.algorithms.base import Setup
-from trainer.algorithms.on_policy import Samples
+from trainer.algorithms.core.algorithm import Setup
+from trainer.algorithms.core.on_policy import Samples
 from trainer.envs.spec import EnvSpec
 from trainer.experience.ring import Batch
 from trainer.networks.layers import Ensemble, NoisyLinear

@@ -9,7 +9,7 @@ import torch
 import trainer
 from support import envs
 from support.runs import ON_POLICY, PAIRS, RAINBOW, metrics, small, train
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.core.algorithm import Algorithm
 from trainer.experience.ring import Experience
 
 GAMMA = 0.7

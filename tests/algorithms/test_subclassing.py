@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 
 import trainer
-from trainer.algorithms.base import Setup
+from trainer.algorithms.core.algorithm import Setup
 from trainer.envs.spec import EnvSpec
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import trainer
 from support.runs import ALGORITHMS, BOX_ONLY, ROOT, contents, metrics, small, train
-from trainer.run.folder import locked
+from trainer.storage.folder import locked
 
 BASE = """train_rl.env_name = 'CartPole-v1'
 train_rl.vec_env_class = @DummyVecEnv

@@ -10,7 +10,7 @@ from torch import nn
 
 import trainer
 from trainer.accelerate.capture import Accelerator
-from trainer.algorithms.learner import Setup
+from trainer.algorithms.core.learner import Setup
 from trainer.curiosity.base import Steps
 from trainer.curiosity.icm import ActionCode
 from trainer.curiosity.memory import EpisodicMemory

@@ -15,8 +15,8 @@ from support import envs as test_envs
 from support.runs import metrics, shared_files, train
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector import shared_memory, subproc
-from trainer.run.machine import usable_cores
-from trainer.run.seeds import derive_seed
+from trainer.system.machine import usable_cores
+from trainer.system.seeds import derive_seed
 
 BACKENDS = {
     "dummy": trainer.DummyVecEnv,

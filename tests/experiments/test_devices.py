@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
+from trainer.config.reading import Statements
 from trainer.experiments import jobs
 from trainer.experiments.cluster import ClusterPool
-from trainer.run.config.reading import Statements
 
 
 def started(device, gpus, limit=None):

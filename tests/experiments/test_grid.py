@@ -6,8 +6,8 @@ import re
 import pytest
 
 from trainer import ConfigError
+from trainer.config.reading import Macro, Reference, as_text
 from trainer.experiments import grid
-from trainer.run.config.reading import Macro, Reference, as_text
 
 
 @pytest.mark.parametrize(

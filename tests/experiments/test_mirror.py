@@ -6,7 +6,7 @@ import pytest
 
 from support.runs import contents, metrics, small, train
 from trainer.experiments import mirror
-from trainer.run.checkpoints import Checkpoints
+from trainer.storage.checkpoints import Checkpoints
 
 
 def files(folder):

@@ -11,8 +11,8 @@ import pytest
 from support.runs import contents, metrics, start, survivors
 from trainer.experiments.jobs import ALL_THREADS
 from trainer.experiments.local import LocalPool
-from trainer.run.folder import written_settings
-from trainer.run.machine import usable_cores
+from trainer.storage.folder import written_settings
+from trainer.system.machine import usable_cores
 
 
 def runs(tmp_path):

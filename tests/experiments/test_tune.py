@@ -11,14 +11,14 @@ from optuna.storages import JournalStorage, journal
 
 import trainer
 from support.runs import metrics, start, survivors
+from trainer.config import registry
+from trainer.config.setting_types import convert
 from trainer.experiments import spaces
 from trainer.experiments.default_spaces import default_space
 from trainer.experiments.jobs import Description
 from trainer.experiments.report.comparison import compare
 from trainer.experiments.study import Study
-from trainer.run.config import registry
-from trainer.run.folder import written_settings
-from trainer.run.settings import convert
+from trainer.storage.folder import written_settings
 
 SCORE = "--config=train_rl.best_metric = 'eval/info/score'", "--config=train_rl.total_steps = 32"
 QUICK = "--config=tune.finalists = 1", "--config=tune.final_seeds = 1"

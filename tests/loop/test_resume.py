@@ -13,7 +13,7 @@ import trainer
 from support import envs
 from support.runs import PAIRS, RAINBOW, ROOT, contents, metrics, small, train
 from trainer.experience.ring import Experience
-from trainer.run import archives, checkpoints
+from trainer.storage import archives, checkpoints
 
 RATE = {"learning_rate": trainer.linear(1e-2)}
 CASES = [(*pair, {}) for pair in PAIRS] + [

@@ -10,7 +10,7 @@ import trainer
 from support.envs import UNIT, Puzzle, Spaces
 from support.runs import metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
-from trainer.algorithms.base import Setup
+from trainer.algorithms.core.algorithm import Setup
 from trainer.envs.spec import EnvSpec
 from trainer.loop.onnx_export import to_onnx
 from trainer.loop.saved_policy import find_checkpoint, read_policy

@@ -1,6 +1,6 @@
 import pytest
 
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.core.algorithm import Algorithm
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from offline.making import played, ring_of, saved, usable
 
 from support.envs import Walk
 from trainer.envs.spec import EnvSpec
+from trainer.errors import ConfigError
 from trainer.experience.datasets import arrays as arrays_module
 from trainer.experience.datasets.loading import hold_out
 from trainer.experience.samplers import Uniform
-from trainer.run.errors import ConfigError
 
 BOX = EnvSpec.of(Walk.observation_space, Walk(False).action_space)
 DISCRETE = EnvSpec.of(Walk.observation_space, spaces.Discrete(3))

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from offline.making import tiny
 
 from trainer.accelerate.capture import Accelerator
-from trainer.algorithms.base import Setup
+from trainer.algorithms.core.algorithm import Setup
 from trainer.envs.spec import EnvSpec
 from trainer.experience.ring import Batch
 from trainer.networks.actions import Enumerated, Scaled

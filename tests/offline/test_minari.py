@@ -12,7 +12,7 @@ from minari.data_collector import EpisodeBuffer
 from offline.making import ring_of, usable
 
 from trainer.envs.spec import EnvSpec
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PLACE = spaces.Box(-99, 99, (1,), np.float64)

@@ -19,10 +19,10 @@ import trainer
 from benchmarks import offline as benchmark
 from support import envs
 from support.runs import ROOT, contents, metrics, small, train
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.core.algorithm import Algorithm
 from trainer.experience import storage
 from trainer.experience.ring import Experience
-from trainer.run.checkpoints import Checkpoints
+from trainer.storage.checkpoints import Checkpoints
 
 WALK = {"env_class": envs.Walk}
 LOSS = {"BC": "loss/policy", "CQL": "loss/conservative", "IQL": "loss/actor"}

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from trainer.run.archives import read_archive, write_archive
-from trainer.run.seeds import derive_seed
+from trainer.storage.archives import read_archive, write_archive
+from trainer.system.seeds import derive_seed
 
 LEAVES = [
     None,

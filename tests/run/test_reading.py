@@ -5,7 +5,7 @@ import random
 import pytest
 
 from trainer import ConfigError
-from trainer.run.config.reading import Statements
+from trainer.config.reading import Statements
 
 CLEAN = """# café
 import os

@@ -60,6 +60,11 @@ class Recording:
         if self.watch.assigned:
             self.refuse(f"it assigns to {self.watch.assigned} (change a buffer in place instead)")
 
+    @property
+    def inputs(self) -> set[int]:
+        """The storages that are older than the run."""
+        return set(self.before)
+
     def rewind(self) -> None:
         """Put tensors and the generator back as the run found them."""
         self._restore(self.before, self._generator_before)

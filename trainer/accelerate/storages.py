@@ -24,7 +24,7 @@ class Storages:
     def __init__(self, graph: Graph, recording: Recording) -> None:
         self._graph = graph
         self._memory = recording.memory
-        self._outside = set(recording.before)
+        self._outside = recording.inputs
         self._contents: dict[int, Value] = {}  # in memory order, in any shape
         for number, data in recording.constants.items():
             dtype = numpy_type(self._memory[number].dtype)

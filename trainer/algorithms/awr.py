@@ -8,12 +8,12 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.algorithms.base import Clock, Metrics
-from trainer.algorithms.on_policy import OnPolicy
+from trainer.algorithms.core.algorithm import Clock, Metrics
+from trainer.algorithms.core.on_policy import OnPolicy
+from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.envs.spec import Obs, take
 from trainer.experience.ring import Experience, Rollout
 from trainer.networks.optimizer import Optimizer
-from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
 
 
 @gin.configurable(module="trainer", denylist=["setup", "vf_coef"])

@@ -5,8 +5,8 @@ from typing import ClassVar
 import gin
 from torch import Tensor
 
-from trainer.algorithms.base import Metrics
-from trainer.algorithms.off_policy import NOT_OFFLINE, OffPolicy
+from trainer.algorithms.core.algorithm import Metrics
+from trainer.algorithms.core.off_policy import NOT_OFFLINE, OffPolicy
 from trainer.experience.ring import Batch
 from trainer.networks.optimizer import Optimizer
 

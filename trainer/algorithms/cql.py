@@ -7,13 +7,13 @@ import gin
 import torch
 from torch import Tensor
 
-from trainer.algorithms.base import Metrics
-from trainer.algorithms.off_policy import NOT_OFFLINE
+from trainer.algorithms.core.algorithm import Metrics
+from trainer.algorithms.core.off_policy import NOT_OFFLINE
 from trainer.algorithms.sac import SAC
+from trainer.config.setting_types import Count, Scheduled
 from trainer.envs.spec import MASK, Obs
 from trainer.experience.ring import Batch
 from trainer.networks.distributions import SquashedGaussian, masked
-from trainer.run.settings import Count, Scheduled
 
 
 @gin.configurable(module="trainer", denylist=NOT_OFFLINE)

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.algorithms.base import Clock, Metrics, Sizes
-from trainer.algorithms.off_policy import OffPolicy
-from trainer.algorithms.quantiles import quantile_huber_loss
+from trainer.algorithms.core.algorithm import Clock, Metrics, Sizes
+from trainer.algorithms.core.off_policy import OffPolicy
+from trainer.algorithms.core.quantiles import quantile_huber_loss
+from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.envs.spec import MASK
 from trainer.experience.ring import Batch, Experience
 from trainer.networks.distributions import one_hot
 from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
-from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
 
 
 def _of_action(q: Tensor, action: Tensor) -> Tensor:

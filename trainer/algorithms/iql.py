@@ -7,13 +7,13 @@ import gin
 import torch
 from torch import Tensor
 
-from trainer.algorithms.base import Metrics
-from trainer.algorithms.off_policy import NOT_OFFLINE, OffPolicy, critic_metrics
+from trainer.algorithms.core.algorithm import Metrics
+from trainer.algorithms.core.off_policy import NOT_OFFLINE, OffPolicy, critic_metrics
+from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions, ValueFunction
 from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
-from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
 
 
 @gin.configurable(module="trainer", denylist=NOT_OFFLINE)

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.algorithms.base import Clock, Metrics
-from trainer.algorithms.on_policy import OnPolicy, Samples, standardized
+from trainer.algorithms.core.algorithm import Clock, Metrics
+from trainer.algorithms.core.on_policy import OnPolicy, Samples, standardized
+from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.experience.ring import Experience
 from trainer.networks.optimizer import Optimizer
-from trainer.run.settings import FIXED, Count, Fraction, Positive, Scheduled
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, epsilon: float | Tensor) -> Tensor:

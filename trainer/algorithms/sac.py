@@ -10,14 +10,14 @@ import gin
 import torch
 from torch import Tensor
 
-from trainer.algorithms.base import Clock, Metrics
-from trainer.algorithms.off_policy import OffPolicy, critic_metrics
-from trainer.algorithms.temperature import Temperature
+from trainer.algorithms.core.algorithm import Clock, Metrics
+from trainer.algorithms.core.off_policy import OffPolicy, critic_metrics
+from trainer.algorithms.core.temperature import Temperature
+from trainer.config.setting_types import FIXED, Count, Positive, Range, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
 from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
-from trainer.run.settings import FIXED, Count, Positive, Range, Scheduled
 
 Dropout = Annotated[float, Range(0, 0.99)]
 

@@ -10,13 +10,13 @@ import gin
 import torch
 from torch import Tensor
 
-from trainer.algorithms.base import Clock, Metrics, Sizes
-from trainer.algorithms.off_policy import OffPolicy, critic_metrics
+from trainer.algorithms.core.algorithm import Clock, Metrics, Sizes
+from trainer.algorithms.core.off_policy import OffPolicy, critic_metrics
+from trainer.config.setting_types import FIXED, Count, Fraction, NonNegative, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
 from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
-from trainer.run.settings import FIXED, Count, Fraction, NonNegative, Scheduled
 
 
 @gin.configurable(module="trainer", denylist=["setup"])

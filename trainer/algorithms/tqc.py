@@ -6,15 +6,15 @@ import gin
 import torch
 from torch import Tensor
 
-from trainer.algorithms.base import Metrics
-from trainer.algorithms.off_policy import OffPolicy
-from trainer.algorithms.quantiles import quantile_huber_loss
-from trainer.algorithms.temperature import Temperature
+from trainer.algorithms.core.algorithm import Metrics
+from trainer.algorithms.core.off_policy import OffPolicy
+from trainer.algorithms.core.quantiles import quantile_huber_loss
+from trainer.algorithms.core.temperature import Temperature
+from trainer.config.setting_types import FIXED, Count, CountOrZero, Positive, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
 from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
-from trainer.run.settings import FIXED, Count, CountOrZero, Positive, Scheduled
 
 
 @gin.configurable(module="trainer", denylist=["setup"])

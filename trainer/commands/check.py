@@ -4,8 +4,8 @@ import contextlib
 from typing import Any
 
 from trainer.commands.configuring import configured, warn_of_unused
-from trainer.run.archives import check_storable
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
+from trainer.storage.archives import check_storable
 
 _STEPS = 20
 
@@ -15,7 +15,7 @@ def main(flags: Any) -> None:
         from trainer.loop import opening
         from trainer.loop.parts import Parts, choose_folder
         from trainer.loop.persistence import callback_states, check_resumable, start_from
-        from trainer.run.folder import holds_a_run
+        from trainer.storage.folder import holds_a_run
         from trainer.training import train_rl
 
         folder = choose_folder(settings)

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from absl import app, flags, logging
 
-from trainer.run.errors import ConfigError, RunError, suggestion
-from trainer.run.progress import PlainLines
+from trainer.errors import ConfigError, RunError, suggestion
+from trainer.system.progress import PlainLines
 
 _MACHINE = ("device", "num_threads", "vec_env_class", "ray_address")
 _CONFIG = ("config_file", "config", "output_dir", "seed", *_MACHINE)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from absl import logging
 
+from trainer.config.binding import AppliedConfig
+from trainer.config.reading import Binding, Reference, Statements
 from trainer.configuring import applied, unused_bindings
-from trainer.run.config.binding import AppliedConfig
-from trainer.run.config.reading import Binding, Reference, Statements
-from trainer.run.errors import ConfigError
-from trainer.run.folder import CONFIG_FILE, holds_a_run
+from trainer.errors import ConfigError
+from trainer.storage.folder import CONFIG_FILE, holds_a_run
 
 if TYPE_CHECKING:
     from trainer.loop.settings import Settings

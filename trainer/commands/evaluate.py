@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.commands.configuring import configured, stored_config
 from trainer.commands.outputs import output_path, write_output
-from trainer.run.seeds import EVALUATION_ENVS, derive_seed
+from trainer.system.seeds import EVALUATION_ENVS, derive_seed
 
 _NEEDS = r"train_rl\.(eval_)?(env_\w+|wrappers)"
 
@@ -35,7 +35,7 @@ def _evaluate(s: Any, which: str, video: Path | None) -> dict[str, Any]:
     from trainer.loop.evaluation import Evaluator
     from trainer.loop.parts import algorithm_class
     from trainer.loop.recording import recorded_once
-    from trainer.run.metrics import Means
+    from trainer.storage.metrics import Means
 
     if s.has_only_data:
         environments.no_environment()
@@ -77,7 +77,7 @@ def _film(
     from trainer.envs.suites import explaining_missing_extras
     from trainer.loop import generators
     from trainer.loop.evaluation import Camera
-    from trainer.run.dashboards import gif
+    from trainer.storage.dashboards import gif
 
     camera = Camera(factory)
     with camera.envs, generators.seeded(seed):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trainer.run.archives import write_atomically
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
+from trainer.storage.archives import write_atomically
 
 
 def output_path(name: str | None, flag: str, suffixes: tuple[str, ...]) -> Path:

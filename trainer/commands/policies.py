@@ -2,12 +2,12 @@
 
 import gin
 
+from trainer.config import registry
+from trainer.config.setting_types import Reference, convert
 from trainer.loop.parts import algorithm_class
 from trainer.loop.saved_policy import find_checkpoint, read_policy
 from trainer.loop.settings import Settings
 from trainer.networks.policy import Policy
-from trainer.run.config import registry
-from trainer.run.settings import Reference, convert
 
 
 def policy_of_run(s: Settings, which: str) -> Policy:

@@ -5,9 +5,9 @@ from typing import Any
 from absl import logging
 
 from trainer.commands.outputs import output_path, write_output
+from trainer.errors import ConfigError
 from trainer.experiments.report import page, picture, table
 from trainer.experiments.report.comparison import compare
-from trainer.run.errors import ConfigError
 
 _RENDERERS = {".html": page.render, ".png": picture.render, ".csv": table.render}
 _MAX_NOTES = 20

@@ -3,10 +3,10 @@
 from typing import Any
 
 from trainer.commands.configuring import experiment_folder, read_flags
+from trainer.errors import ConfigError
 from trainer.experiments import grid
 from trainer.experiments.machines import Machines
 from trainer.experiments.sweeping import sweep
-from trainer.run.errors import ConfigError
 
 
 def main(flags: Any) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.commands.configuring import configured, stored_config, warn_of_unused
-from trainer.run.folder import CONFIG_FILE
+from trainer.storage.folder import CONFIG_FILE
 
 
 def main(flags: Any) -> None:

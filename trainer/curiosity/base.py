@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import numpy as np
 from torch import nn
 
-from trainer.algorithms.learner import Learner, Metrics, Setup, Sizes
+from trainer.algorithms.core.learner import Learner, Metrics, Setup, Sizes
+from trainer.config.setting_types import FIXED, Count, CountOrZero, Reference, Scheduled
 from trainer.envs.spec import Obs, take
+from trainer.errors import ConfigError
 from trainer.networks.encoders import Features
 from trainer.networks.layers import Activation, mlp
 from trainer.networks.observations import Normalizer, Reader
-from trainer.run.errors import ConfigError
-from trainer.run.settings import FIXED, Count, CountOrZero, Reference, Scheduled
 
 
 class Steps(NamedTuple):

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from absl import logging
 from torch import Tensor, nn
 
-from trainer.algorithms.learner import Metrics
+from trainer.algorithms.core.learner import Metrics
+from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Range, Scheduled
 from trainer.curiosity.base import Curiosity, Steps
 from trainer.curiosity.comparators import Concatenated, Distance
 from trainer.curiosity.memory import EpisodicMemory
@@ -18,7 +19,6 @@ from trainer.curiosity.pairs import History, Pairs
 from trainer.envs.spec import Obs
 from trainer.envs.suites import step_limit
 from trainer.networks.optimizer import Optimizer
-from trainer.run.settings import FIXED, Count, CountOrZero, Fraction, Range, Scheduled
 
 _HISTORY_STEPS, _HISTORY_BYTES = 163_840, 256 << 20
 _LONGEST_BLOCK, _BLOCK_FLOATS = 32, 1 << 23

@@ -4,13 +4,13 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from trainer.algorithms.learner import Metrics
+from trainer.algorithms.core.learner import Metrics
+from trainer.config.setting_types import Fraction
 from trainer.curiosity.base import Steps
 from trainer.curiosity.surprise import Surprise
 from trainer.envs.spec import EnvSpec
 from trainer.networks.actions import Clipped
 from trainer.networks.optimizer import Optimizer
-from trainer.run.settings import Fraction
 
 
 @gin.configurable(module="trainer", denylist=["setup"])

@@ -8,7 +8,7 @@ import numpy as np
 from trainer.curiosity.base import Steps
 from trainer.envs.spec import Obs, take
 from trainer.experience.storage import Layout, allocate
-from trainer.run.compiling import compiled
+from trainer.system.compiling import compiled
 
 Embed = Callable[[Obs], np.ndarray]
 Compare = Callable[[np.ndarray, np.ndarray], np.ndarray]  # [env, m, e], [env, t, e] to [env, t, m]

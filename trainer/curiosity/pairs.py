@@ -7,7 +7,7 @@ import numpy as np
 from trainer.curiosity.base import Steps
 from trainer.envs.spec import Obs, take
 from trainer.experience.storage import Layout, allocate
-from trainer.run.compiling import compiled
+from trainer.system.compiling import compiled
 
 HELD_OUT_EVERY = 10  # episodes
 _LONGEST_STRETCH = 40  # in multiples of the distance from which a pair is far

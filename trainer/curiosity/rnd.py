@@ -3,7 +3,7 @@
 import gin
 from torch import Tensor
 
-from trainer.algorithms.learner import Metrics
+from trainer.algorithms.core.learner import Metrics
 from trainer.curiosity.base import Steps
 from trainer.curiosity.surprise import Surprise
 from trainer.networks.optimizer import Optimizer

@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
+from trainer.config.setting_types import Scheduled
 from trainer.curiosity.base import Curiosity, Steps
-from trainer.run.settings import Scheduled
 
 _AVERAGED_STEPS = 8192
 

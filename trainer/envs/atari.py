@@ -6,9 +6,9 @@ import gin
 import gymnasium as gym
 import numpy as np
 
+from trainer.config.setting_types import Count, CountOrZero, checked
 from trainer.envs.wrappers import FrameStack
-from trainer.run.errors import ConfigError
-from trainer.run.settings import Count, CountOrZero, checked
+from trainer.errors import ConfigError
 
 
 @gin.configurable(module="trainer", denylist=["env"])

@@ -6,7 +6,7 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from trainer.run.settings import Count, checked
+from trainer.config.setting_types import Count, checked
 
 
 @gin.configurable(module="trainer")

@@ -10,8 +10,8 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from trainer.run.errors import ConfigError
-from trainer.run.settings import Count, checked
+from trainer.config.setting_types import Count, checked
+from trainer.errors import ConfigError
 
 _WORKING_FOLDER = threading.Lock()
 

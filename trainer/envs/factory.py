@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
+from trainer.config import registry
+from trainer.config.references import import_module
+from trainer.config.setting_types import Reference, convert
 from trainer.envs import doom, suites
-from trainer.run.config import registry
-from trainer.run.errors import ConfigError, suggestion
-from trainer.run.references import import_module
-from trainer.run.settings import Reference, convert
+from trainer.errors import ConfigError, suggestion
 
 Wrapper = tuple[Callable[..., Any], dict[str, Any]]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 
 def judge_goals(

@@ -7,9 +7,9 @@ import gin
 import gymnasium as gym
 import numpy as np
 
+from trainer.config.setting_types import CountOrZero, checked
 from trainer.envs.maze_layouts import MOVES, NINE_ROOMS, Layout, generate
-from trainer.run.errors import ConfigError
-from trainer.run.settings import CountOrZero, checked
+from trainer.errors import ConfigError
 
 GOAL_REWARD = 10.0
 TV_BITS, WATCH_TV = 16, len(MOVES)

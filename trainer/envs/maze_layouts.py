@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 Cell = tuple[int, int]
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

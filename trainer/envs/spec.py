@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from trainer.envs.spaces import Leaf, describe, leaves_of, nest_like, rebuild
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 Obs = dict[str, Any]  # arrays or tensors by leaf name, each in its own dtype
 MASK = "action_mask"  # Legal actions travel as one more leaf of the observation.

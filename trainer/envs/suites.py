@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 _REGISTERED_BY = {
     r"ALE/|\w+(NoFrameskip|Deterministic)-v|(Pong|Breakout)-v": "ale_py",

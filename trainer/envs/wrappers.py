@@ -7,8 +7,8 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from trainer.run.errors import ConfigError
-from trainer.run.settings import Count, CountOrZero, checked
+from trainer.config.setting_types import Count, CountOrZero, checked
+from trainer.errors import ConfigError
 
 
 @gin.configurable(module="trainer", denylist=["env"])

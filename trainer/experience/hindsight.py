@@ -5,12 +5,12 @@ from typing import Any, Literal
 import gin
 import numpy as np
 
+from trainer.config.setting_types import Count, checked
 from trainer.envs.goals import judge_goals
+from trainer.errors import ConfigError
 from trainer.experience.returns import steps_to_episode_end
 from trainer.experience.ring import Batch, Experience
 from trainer.experience.samplers import Uniform
-from trainer.run.errors import ConfigError
-from trainer.run.settings import Count, checked
 
 _ACHIEVED, _DESIRED = "observation.achieved_goal", "observation.desired_goal"
 

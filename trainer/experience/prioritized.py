@@ -5,10 +5,10 @@ from typing import Any
 import gin
 import numpy as np
 
+from trainer.config.setting_types import Fraction, Positive, checked
 from trainer.experience.ring import Batch, Experience
 from trainer.experience.samplers import Uniform
-from trainer.run.compiling import compiled
-from trainer.run.settings import Fraction, Positive, checked
+from trainer.system.compiling import compiled
 
 
 @compiled

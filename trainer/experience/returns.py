@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainer.run.compiling import compiled
+from trainer.system.compiling import compiled
 
 
 @compiled

@@ -6,10 +6,10 @@ from typing import Any
 import gin
 import numpy as np
 
+from trainer.config.setting_types import Count, checked
+from trainer.errors import ConfigError, RunError
 from trainer.experience.returns import steps_to_episode_end
 from trainer.experience.ring import Batch, Experience
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.settings import Count, checked
 
 
 @gin.configurable(module="trainer")

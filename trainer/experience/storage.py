@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.run.errors import ConfigError
-from trainer.run.machine import usable_memory
+from trainer.errors import ConfigError
+from trainer.system.machine import usable_memory
 
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 

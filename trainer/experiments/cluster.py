@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
+from trainer.config.reading import Macro, Statements
+from trainer.errors import ConfigError, RunError
 from trainer.experiments import jobs, mirror
 from trainer.experiments.host import Host
 from trainer.experiments.jobs import Job, Outcome, cores_for
-from trainer.run.config.reading import Macro, Statements
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.folder import holds_a_run, locked
+from trainer.storage.folder import holds_a_run, locked
 
 _MAX_LOSSES = 5  # of one job, or of hosts in a row before they are ready
 _IDLE_SECONDS = 10.0  # that a host keeps its CPUs for a next job

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from trainer.errors import ConfigError
 from trainer.experiments.jobs import Description
 from trainer.experiments.records import literal
-from trainer.run.errors import ConfigError
 
 _GAMMA = [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]
 _LAMBDA = [0.8, 0.9, 0.95, 0.98, 1.0]

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from trainer.experiments.jobs import LOG_FILE, Job, Outcome
 from trainer.experiments.records import Metrics
-from trainer.run.progress import is_terminal, say
+from trainer.system.progress import is_terminal, say
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from trainer.run.config import registry
-from trainer.run.config.reading import Binding, Macro, Reference, Statements, as_text
-from trainer.run.errors import ConfigError
+from trainer.config import registry
+from trainer.config.reading import Binding, Macro, Reference, Statements, as_text
+from trainer.errors import ConfigError
 
 MAX_RUNS = 10_000
 _MAX_LABEL = 120  # characters; a file system allows a name 255 bytes

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from trainer.run.config.reading import Statements
-from trainer.run.machine import DEFAULT_THREAD_LIMIT
+from trainer.config.reading import Statements
+from trainer.system.machine import DEFAULT_THREAD_LIMIT
 
 DONE, FAILED, REFUSED, KILLED, STOPPED = 0, 1, 2, 137, 143  # as the command line's exit statuses
 ALL_THREADS = 0  # as many as a run takes by default on the machine that runs it

@@ -7,10 +7,10 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from trainer.envs.vector import launching
+from trainer.errors import RunError
 from trainer.experiments import server
 from trainer.experiments.jobs import Job, Outcome, cores_for
-from trainer.run.errors import RunError
-from trainer.run.machine import usable_cores
+from trainer.system.machine import usable_cores
 
 
 class LocalPool:

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Sequence
 
 from trainer.envs.vector import ray_cluster
+from trainer.errors import ConfigError
 from trainer.experiments.cluster import ClusterPool
 from trainer.experiments.jobs import Pool
 from trainer.experiments.local import LocalPool
 from trainer.experiments.scheduling import Scheduler
 from trainer.experiments.validation import Recipe
-from trainer.run.errors import ConfigError
-from trainer.run.signals import StopSignal
+from trainer.system.signals import StopSignal
 
 
 class Machines(contextlib.ExitStack):

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal, NamedTuple
 
 from trainer.experiments.jobs import LOG_FILE
-from trainer.run.folder import CONFIG_FILE, METRICS_FILE
+from trainer.storage.folder import CONFIG_FILE, METRICS_FILE
 
 _STAGE = ".incoming"
 _CHUNK_BYTES = 8 << 20

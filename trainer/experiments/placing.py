@@ -12,10 +12,10 @@ import math
 from collections.abc import Collection
 from pathlib import Path
 
+from trainer.errors import ConfigError
 from trainer.experiments.jobs import Description
 from trainer.experiments.records import LENGTH, SEED, essentials, literal
-from trainer.run.errors import ConfigError
-from trainer.run.folder import written_settings
+from trainer.storage.folder import written_settings
 
 
 class Places:

@@ -11,9 +11,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from trainer.errors import ConfigError
 from trainer.experiments.jobs import LOG_FILE
-from trainer.run.errors import ConfigError
-from trainer.run.folder import METRICS_FILE, PLANS_FOLDER
+from trainer.storage.folder import METRICS_FILE, PLANS_FOLDER
 
 FORMAT_VERSION = 1
 _LABELS = "labels.json"

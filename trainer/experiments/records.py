@@ -7,10 +7,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from trainer.run.archives import DamagedError
-from trainer.run.checkpoints import Checkpoint, Checkpoints
-from trainer.run.errors import ConfigError
-from trainer.run.folder import METRICS_FILE, written_settings
+from trainer.errors import ConfigError
+from trainer.storage.archives import DamagedError
+from trainer.storage.checkpoints import Checkpoint, Checkpoints
+from trainer.storage.folder import METRICS_FILE, written_settings
 
 Row = dict[str, float]
 SEED = "train_rl.seed"

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from trainer.experiments.jobs import Job, Outcome, Pool
-from trainer.run.progress import say
-from trainer.run.signals import StopRequested, StopSignal
+from trainer.system.progress import say
+from trainer.system.signals import StopRequested, StopSignal
 
 _POLL_SECONDS = 0.1
 

@@ -13,10 +13,10 @@ from optuna.storages import JournalStorage, journal
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from trainer.config.reading import as_text
+from trainer.errors import ConfigError
 from trainer.experiments.spaces import Dimension, TuneSettings
-from trainer.run.config.reading import as_text
-from trainer.run.errors import ConfigError
-from trainer.run.seeds import derive_seed
+from trainer.system.seeds import derive_seed
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.log"

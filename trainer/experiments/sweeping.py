@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from absl import logging
 
+from trainer.config.reading import Statements
+from trainer.errors import ConfigError, RunError
 from trainer.experiments import grid, jobs, plans, validation
 from trainer.experiments.display import Display, cause, failures, figure
 from trainer.experiments.grid import Axis, Point
@@ -18,10 +20,8 @@ from trainer.experiments.placing import Places
 from trainer.experiments.records import SEED, Metrics, is_finished, literal
 from trainer.experiments.scheduling import Scheduler
 from trainer.experiments.validation import Recipe
-from trainer.run.config.reading import Statements
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.folder import written_settings
-from trainer.run.progress import say
+from trainer.storage.folder import written_settings
+from trainer.system.progress import say
 
 
 class Run(NamedTuple):

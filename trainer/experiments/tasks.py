@@ -11,8 +11,10 @@ from absl import flags
 from absl import logging as absl_logging
 
 from trainer import training
+from trainer.config import registry
 from trainer.configuring import applied, unused_bindings
 from trainer.envs.vector.ray_code import own_modules
+from trainer.errors import ConfigError, RunError
 from trainer.experiments import jobs
 from trainer.experiments.jobs import Description, Job, Outcome, Rehearsal
 from trainer.loop import opening
@@ -20,9 +22,7 @@ from trainer.loop.environments import training_factory
 from trainer.loop.parts import Parts, algorithm_class
 from trainer.loop.persistence import start_from
 from trainer.loop.settings import Settings
-from trainer.run.config import registry
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.progress import PlainLines
+from trainer.system.progress import PlainLines
 
 # Weights times batch rows, from which an update is spread over threads.
 _WORK_FOR_THREADS = 3_000_000

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer.config.reading import Statements
 from trainer.envs.suites import explaining_missing_extras
+from trainer.errors import ConfigError, RunError, suggestion
 from trainer.experiments import grid, jobs, spaces, validation
 from trainer.experiments.default_spaces import default_space
 from trainer.experiments.display import Display, cause, failures, figure
@@ -17,11 +19,9 @@ from trainer.experiments.jobs import Job, Outcome
 from trainer.experiments.machines import Machines
 from trainer.experiments.records import SEED, Metrics, essentials, literal
 from trainer.experiments.sweeping import Run, train_all
-from trainer.run.archives import write_atomically
-from trainer.run.config.reading import Statements
-from trainer.run.errors import ConfigError, RunError, suggestion
-from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER, locked
-from trainer.run.progress import say
+from trainer.storage.archives import write_atomically
+from trainer.storage.folder import CONFIG_FILE, CONFIG_HEADER, locked
+from trainer.system.progress import say
 
 BEST_FILE = "best.gin"
 _THREADS = "train_rl.num_threads"

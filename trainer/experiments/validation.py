@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from absl import logging
 
+from trainer.config.reading import Binding, Statements
+from trainer.errors import ConfigError, RunError
 from trainer.experiments import jobs
 from trainer.experiments.grid import Point
 from trainer.experiments.jobs import Description, Job, Rehearsal
 from trainer.experiments.scheduling import Scheduler
-from trainer.run.config.reading import Binding, Statements
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.progress import say
+from trainer.system.progress import say
 
 _MANY_POINTS = 20  # which take a while to check
 _DUMP = "train_rl.trajectory_dump_dir"

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import gin
 from absl import logging
 
+from trainer.config.setting_types import Count, NonNegative, Reference, checked, convert
 from trainer.envs.vector.base import VecEnv
-from trainer.run.errors import ConfigError, nearest, suggestion
-from trainer.run.settings import Count, NonNegative, Reference, checked, convert
+from trainer.errors import ConfigError, nearest, suggestion
 
 
 @dataclasses.dataclass

@@ -6,18 +6,18 @@ from typing import Any
 
 from absl import logging
 
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.core.algorithm import Algorithm
 from trainer.envs.spec import Obs
 from trainer.envs.vector.base import Episode, VecEnv
+from trainer.errors import RunError
 from trainer.experience.backlog import Backlog
 from trainer.experience.ring import Experience
 from trainer.loop.acting import Actor
 from trainer.loop.recording import Recording
 from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
-from trainer.run.errors import RunError
-from trainer.run.metrics import Means
-from trainer.run.signals import StopSignal
+from trainer.storage.metrics import Means
+from trainer.system.signals import StopSignal
 
 
 def add_episodes(means: Means, prefix: str, episodes: Sequence[Episode]) -> None:

@@ -8,17 +8,17 @@ from typing import Any, Self
 import numpy as np
 from absl import logging
 
-from trainer.algorithms.base import Algorithm
-from trainer.algorithms.off_policy import OffPolicy
+from trainer.algorithms.core.algorithm import Algorithm
+from trainer.algorithms.core.off_policy import OffPolicy
+from trainer.config import registry
 from trainer.envs.differences import FROM_DATA
 from trainer.envs.spec import EnvSpec
+from trainer.errors import ConfigError
 from trainer.experience.datasets.formats import open_dataset, reading
 from trainer.experience.datasets.loading import hold_out, load
 from trainer.experience.ring import Experience
 from trainer.loop import generators
 from trainer.loop.settings import Settings
-from trainer.run.config import registry
-from trainer.run.errors import ConfigError
 
 _HELD_OUT_SHARE = 0.1  # without an environment
 _MOST_MEASURED = 50_000  # held-out rows, spread evenly

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from absl import logging
 
+from trainer.config import registry
 from trainer.envs.differences import FROM_DATA, data_differences, spec_differences
 from trainer.envs.factory import EnvFactory
 from trainer.envs.native.backend import NativeVecEnv, has_native_version
@@ -11,9 +12,8 @@ from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.adapter import VectorAdapter
 from trainer.envs.vector.base import VecEnv
 from trainer.envs.vector.subproc import SubprocVecEnv
+from trainer.errors import ConfigError, suggestion
 from trainer.loop.settings import Settings
-from trainer.run.config import registry
-from trainer.run.errors import ConfigError, suggestion
 
 _BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv", "RayVecEnv")
 

@@ -13,13 +13,13 @@ from trainer.envs import suites
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector.base import Episode, VecEnv
 from trainer.envs.vector.grouped import DummyVecEnv
+from trainer.errors import ConfigError
 from trainer.experience.datasets.episodes import EpisodeGatherer, RecordedEpisode
 from trainer.loop import generators
 from trainer.loop.acting import Actor
 from trainer.networks.policy import Policy
-from trainer.run.errors import ConfigError
-from trainer.run.seeds import EVALUATION_ACTIONS, derive_seed
-from trainer.run.signals import StopRequested
+from trainer.system.seeds import EVALUATION_ACTIONS, derive_seed
+from trainer.system.signals import StopRequested
 
 MAX_VIDEO_FRAMES = 1000
 

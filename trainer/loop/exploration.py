@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from trainer.algorithms.base import Algorithm, Clock
-from trainer.algorithms.on_policy import OnPolicy
-from trainer.algorithms.state import AlgorithmState
+from trainer.algorithms.core.algorithm import Algorithm, Clock
+from trainer.algorithms.core.on_policy import OnPolicy
+from trainer.algorithms.core.state import AlgorithmState
+from trainer.config.setting_types import FIXED, has_mark
 from trainer.curiosity.base import Curiosity, Steps
 from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec
+from trainer.errors import ConfigError, RunError
 from trainer.experience.ring import Experience
 from trainer.loop import generators
 from trainer.loop.saved_policy import find_checkpoint
 from trainer.loop.settings import Settings
 from trainer.networks.observations import Normalizer
-from trainer.run.archives import check_storable
-from trainer.run.checkpoints import Checkpoints
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.seeds import CURIOSITY, derive_seed
-from trainer.run.settings import FIXED, has_mark
+from trainer.storage.archives import check_storable
+from trainer.storage.checkpoints import Checkpoints
+from trainer.system.seeds import CURIOSITY, derive_seed
 
 FORMAT_VERSION = 1
 

@@ -8,11 +8,11 @@ import torch
 
 from trainer.accelerate.capture import Accelerator
 from trainer.envs.spec import EnvSpec
+from trainer.errors import ConfigError
 from trainer.loop.settings import Settings
 from trainer.networks.encoders import has_large_images
 from trainer.networks.observations import encoder_space
-from trainer.run.errors import ConfigError
-from trainer.run.machine import DEFAULT_THREAD_LIMIT, usable_cores
+from trainer.system.machine import DEFAULT_THREAD_LIMIT, usable_cores
 
 _PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
 

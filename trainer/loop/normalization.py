@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.core.algorithm import Algorithm
 from trainer.experience.returns import add_to_moments, running_returns
 from trainer.experience.ring import Experience
 

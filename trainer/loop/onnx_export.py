@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from trainer.accelerate.capture import Accelerator
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import MASK
+from trainer.errors import RunError
 from trainer.loop.acting import Actor
 from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
-from trainer.run.errors import RunError
 
 _TRIAL_ROWS = (1, 64)
 _TIE_SHARE = 0.04  # of discrete actions that rounding may flip, where options are about as good

@@ -6,15 +6,15 @@ from typing import Any
 
 from absl import logging
 
+from trainer.config import registry
+from trainer.config.writing import EffectiveConfig
+from trainer.errors import ConfigError
 from trainer.loop.environments import training_factory
 from trainer.loop.parts import Parts, normalizes_observations
 from trainer.loop.persistence import Persistence
 from trainer.loop.settings import Settings
-from trainer.run.archives import write_atomically
-from trainer.run.config import registry
-from trainer.run.config.writing import EffectiveConfig
-from trainer.run.errors import ConfigError
-from trainer.run.folder import CONFIG_FILE, CONFIG_HEADER, written_settings
+from trainer.storage.archives import write_atomically
+from trainer.storage.folder import CONFIG_FILE, CONFIG_HEADER, written_settings
 
 
 def effective_config(train_rl: Callable[..., Any], s: Settings) -> EffectiveConfig:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from trainer.algorithms.base import Algorithm, Metrics
-from trainer.algorithms.on_policy import OnPolicy
+from trainer.algorithms.core.algorithm import Algorithm, Metrics
+from trainer.algorithms.core.on_policy import OnPolicy
 from trainer.envs.vector import handoff
-from trainer.run.signals import StopRequested
-from trainer.run.threads import JobThread
+from trainer.system.signals import StopRequested
+from trainer.system.threads import JobThread
 
 
 class _Snapshot:

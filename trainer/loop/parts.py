@@ -9,12 +9,14 @@ from typing import Any
 
 from absl import logging
 
-from trainer.algorithms.base import Algorithm, Clock, Setup
-from trainer.algorithms.state import AlgorithmState
+from trainer.algorithms.core.algorithm import Algorithm, Clock, Setup
+from trainer.algorithms.core.state import AlgorithmState
+from trainer.config.references import extend_import_path
 from trainer.curiosity.base import Curiosity
 from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import VecEnv
+from trainer.errors import ConfigError
 from trainer.loop import environments, generators, hardware
 from trainer.loop.callbacks import EarlyStopping, check_metric, make_callbacks
 from trainer.loop.collection import Collector
@@ -25,10 +27,8 @@ from trainer.loop.normalization import Normalization
 from trainer.loop.overlap import Overlap
 from trainer.loop.recording import Recording
 from trainer.loop.settings import DEFAULT_TOTAL_STEPS, Settings
-from trainer.run.errors import ConfigError
-from trainer.run.folder import new_folder_name
-from trainer.run.references import extend_import_path
-from trainer.run.seeds import EVALUATION_ENVS, NETWORKS, TRAINING_ENVS, derive_seed
+from trainer.storage.folder import new_folder_name
+from trainer.system.seeds import EVALUATION_ENVS, NETWORKS, TRAINING_ENVS, derive_seed
 
 
 def algorithm_class(s: Settings) -> type:

@@ -9,12 +9,12 @@ from absl import logging
 
 from trainer.envs.differences import FROM_DATA, data_differences, spec_differences
 from trainer.envs.spec import EnvSpec
+from trainer.errors import ConfigError, RunError
 from trainer.loop import generators
 from trainer.loop.callbacks import WantedMetric
 from trainer.loop.parts import Parts
 from trainer.loop.saved_policy import find_checkpoint
-from trainer.run.checkpoints import Checkpoint, Checkpoints, checkpoint_name
-from trainer.run.errors import ConfigError, RunError
+from trainer.storage.checkpoints import Checkpoint, Checkpoints, checkpoint_name
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 

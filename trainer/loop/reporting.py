@@ -4,12 +4,12 @@ import shlex
 
 import numpy as np
 
+from trainer.config.writing import EffectiveConfig
 from trainer.loop.parts import Parts, subject_of
 from trainer.loop.settings import HELD_OUT_LOSS
-from trainer.run import dashboards
-from trainer.run.config.writing import EffectiveConfig
-from trainer.run.metrics import MetricsLog
-from trainer.run.progress import Progress, say
+from trainer.storage import dashboards
+from trainer.storage.metrics import MetricsLog
+from trainer.system.progress import Progress, say
 
 _LAYOUT = {
     "Episodes": {

@@ -9,11 +9,11 @@ import torch
 
 from trainer.accelerate.capture import Accelerator
 from trainer.envs.spec import MASK, allows_an_action, as_mask, pick_leaf
+from trainer.errors import ConfigError, suggestion
 from trainer.loop.acting import Actor
 from trainer.networks.policy import Policy
-from trainer.run.archives import DamagedError
-from trainer.run.checkpoints import Checkpoint, Checkpoints, checkpoint_name
-from trainer.run.errors import ConfigError, suggestion
+from trainer.storage.archives import DamagedError
+from trainer.storage.checkpoints import Checkpoint, Checkpoints, checkpoint_name
 
 
 def find_checkpoint(

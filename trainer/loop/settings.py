@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from trainer.algorithms.ppo import PPO
+from trainer.config.setting_types import FIXED, Count, CountOrZero, Range, Reference
 from trainer.envs.vector.subproc import SubprocVecEnv
-from trainer.run.settings import FIXED, Count, CountOrZero, Range, Reference
 
 DEFAULT_TOTAL_STEPS = 500_000
 HELD_OUT_LOSS = "loss/held_out"

@@ -9,10 +9,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from trainer.config.setting_types import Count, checked
 from trainer.envs.spec import Obs
+from trainer.errors import ConfigError
 from trainer.networks.observations import MIN_IMAGE_SIDE, Reader
-from trainer.run.errors import ConfigError
-from trainer.run.settings import Count, checked
 
 _MAX_FEATURE_MAP = 16 * 16
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import EnvSpec, Obs
-from trainer.run.errors import ConfigError, suggestion
+from trainer.errors import ConfigError, suggestion
 
 MIN_IMAGE_SIDE = 36  # the least that the Nature network can take
 NORMALIZED_LIMIT = 10.0

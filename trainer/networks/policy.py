@@ -6,12 +6,12 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from trainer.envs.spec import MASK, EnvSpec, Obs
+from trainer.errors import ConfigError
 from trainer.networks import encoders
 from trainer.networks.heads import HEADS, State
 from trainer.networks.layers import mlp
 from trainer.networks.memory import MEMORY, Memory, Sequences
 from trainer.networks.observations import Normalizer, Reader
-from trainer.run.errors import ConfigError
 
 
 class Policy(nn.Module):

@@ -6,7 +6,7 @@ from trainer.envs.factory import EnvFactory
 from trainer.envs.native import classic
 from trainer.envs.native.libraries import AleVector, EnvPool
 from trainer.envs.vector.base import VecEnv
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])

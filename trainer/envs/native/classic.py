@@ -10,8 +10,8 @@ from trainer.envs.native import physics
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers
-from trainer.run.errors import ConfigError
-from trainer.run.seeds import derive_seed
+from trainer.errors import ConfigError
+from trainer.system.seeds import derive_seed
 
 # The task, and the centre and half-width of the uniform distribution of its first state.
 TASKS: dict[str, tuple[int, list[float], list[float]]] = {

@@ -12,7 +12,7 @@ from trainer.envs.atari import Atari
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector.adapter import Mode, VectorAdapter
 from trainer.envs.vector.base import Step
-from trainer.run.machine import usable_cores
+from trainer.system.machine import usable_cores
 
 
 class AleVector(VectorAdapter):

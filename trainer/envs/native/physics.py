@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from trainer.run.compiling import compiled
+from trainer.system.compiling import compiled
 
 CARTPOLE, ACROBOT, PENDULUM, MOUNTAIN_CAR, MOUNTAIN_CAR_CONTINUOUS = range(5)
 

@@ -23,8 +23,8 @@ from trainer.envs.spec import (
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError
-from trainer.run.errors import ConfigError
-from trainer.run.seeds import derive_seed
+from trainer.errors import ConfigError
+from trainer.system.seeds import derive_seed
 
 Mode = gym.vector.AutoresetMode
 

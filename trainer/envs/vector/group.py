@@ -13,7 +13,7 @@ from trainer.envs.spec import BadOutputError
 from trainer.envs.vector.base import Episode
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.slot import Slot
-from trainer.run.errors import ConfigError, RunError
+from trainer.errors import ConfigError, RunError
 
 Infos = dict[int, dict[str, float]]  # of the environments whose episodes ended
 

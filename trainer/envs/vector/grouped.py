@@ -13,8 +13,8 @@ from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import Group, Infos
-from trainer.run.errors import ConfigError
-from trainer.run.threads import JobThread
+from trainer.errors import ConfigError
+from trainer.system.threads import JobThread
 
 CLOSE_SECONDS = 5.0  # that environments get to close
 

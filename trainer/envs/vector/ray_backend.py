@@ -13,6 +13,8 @@ import gin
 import numpy as np
 from absl import logging
 
+from trainer.config import shipping
+from trainer.config.setting_types import Count, Positive, checked
 from trainer.envs.factory import EnvFactory
 from trainer.envs.spec import Obs
 from trainer.envs.vector import ray_cluster
@@ -22,9 +24,7 @@ from trainer.envs.vector.group import EnvError, Infos
 from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
 from trainer.envs.vector.ray_code import own_modules
 from trainer.envs.vector.ray_worker import Rows, Worker
-from trainer.run.config import shipping
-from trainer.run.errors import ConfigError
-from trainer.run.settings import Count, Positive, checked
+from trainer.errors import ConfigError
 
 # Past 100 kB, as with a few images, Ray would send a reply through its object store, which is
 # several times slower than in the reply itself.

@@ -14,7 +14,7 @@ from typing import Any
 
 from trainer.envs.suites import explaining_missing_extras
 from trainer.envs.vector.ray_code import write_package
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 _PATIENCE_SECONDS = 4.0
 # How an HTTP/2 client opens (RFC 9113, section 3.4). A server's first frame is its own settings.

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainer.envs.factory import EnvFactory
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 _MAX_BYTES = 256 << 20
 _TRAINER = Path(__file__).parents[2]

@@ -12,12 +12,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from trainer.config.shipping import Parcel
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError, Group
-from trainer.run.config.shipping import Parcel
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.seeds import GLOBALS, derive_seed
+from trainer.errors import ConfigError, RunError
+from trainer.system.seeds import GLOBALS, derive_seed
 
 
 class Rows:

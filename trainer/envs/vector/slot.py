@@ -22,8 +22,8 @@ from trainer.envs.spec import (
 )
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.wrappers import is_frame_stack
-from trainer.run.errors import ConfigError
-from trainer.run.seeds import derive_seed
+from trainer.errors import ConfigError
+from trainer.system.seeds import derive_seed
 
 
 class Slot:

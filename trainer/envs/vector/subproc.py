@@ -10,6 +10,8 @@ import gin
 import numpy as np
 from absl import logging
 
+from trainer.config import shipping
+from trainer.config.setting_types import Count, CountOrZero, Positive, checked
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector import launching, shared_memory
 from trainer.envs.vector.base import Step
@@ -17,10 +19,8 @@ from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError, Infos
 from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
 from trainer.envs.vector.worker_handle import WorkerHandle, WorkerLostError
-from trainer.run.config import shipping
-from trainer.run.errors import ConfigError
-from trainer.run.machine import usable_cores
-from trainer.run.settings import Count, CountOrZero, Positive, checked
+from trainer.errors import ConfigError
+from trainer.system.machine import usable_cores
 
 _SLOW_BUILD_SECONDS = 0.5
 _PROBE_SECONDS = 1.0

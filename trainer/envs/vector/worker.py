@@ -18,14 +18,14 @@ from typing import Any
 
 import numpy as np
 
+from trainer.config.shipping import Parcel
 from trainer.envs.spec import MASK, EnvSpec
 from trainer.envs.vector import shared_memory
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError, Group
 from trainer.envs.vector.handoff import Waiter
-from trainer.run.config.shipping import Parcel
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.seeds import GLOBALS, derive_seed
+from trainer.errors import ConfigError, RunError
+from trainer.system.seeds import GLOBALS, derive_seed
 
 REQUEST, REPLY = 0, 1  # places in a worker's flags
 STEP, MESSAGE, STEP_WITH_ENDS = 0, 1, 2  # their values

@@ -7,9 +7,9 @@ import signal
 import time
 from typing import Any
 
+from trainer.config.shipping import Parcel
 from trainer.envs.vector import launching, worker
 from trainer.envs.vector.handoff import Waiter
-from trainer.run.config.shipping import Parcel
 
 _POLL_SECONDS = 0.1
 

@@ -10,11 +10,11 @@ from gymnasium import spaces
 
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import MASK, EnvSpec, Obs
+from trainer.errors import nearest
 from trainer.experience.datasets import values
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.values import Piece
 from trainer.experience.ring import Transitions
-from trainer.run.errors import nearest
 
 _PIECE_BYTES, _MAX_PIECE_BYTES = 4 << 20, 256 << 20
 _MAX_OPTIONS = 100_000  # of a discrete entry whose space is read from the data

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer.envs.suites import explaining_missing_extras
+from trainer.errors import ConfigError, nearest
 from trainer.experience.datasets.arrays import Arrays
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.minari_reader import MinariEpisodes
 from trainer.experience.datasets.minari_writer import METADATA, minari_root
 from trainer.experience.datasets.npz import arrays_of
-from trainer.run.errors import ConfigError, nearest
 
 _MINARI_ID = re.compile(r"[\w-][\w/-]*-v\d+")
 _HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")

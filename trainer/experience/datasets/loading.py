@@ -13,7 +13,7 @@ from trainer.envs.spec import EnvSpec
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.values import Piece
 from trainer.experience.ring import Experience, Transitions
-from trainer.run.progress import is_terminal
+from trainer.system.progress import is_terminal
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal
 _OUT_OF_REACH = (

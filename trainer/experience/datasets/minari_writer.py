@@ -23,9 +23,9 @@ from gymnasium import spaces
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import MASK, EnvSpec
 from trainer.envs.suites import explaining_missing_extras
+from trainer.errors import ConfigError, RunError
 from trainer.experience.datasets.episodes import RecordedEpisode
-from trainer.run.archives import write_atomically
-from trainer.run.errors import ConfigError, RunError
+from trainer.storage.archives import write_atomically
 
 FORMAT_VERSION = 1
 METADATA, _INDEX, _NOTES = "metadata.json", "main_data.hdf5", "rl_trainer"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.errors import ConfigError, suggestion
 from trainer.experiments.records import SEED, literal
 from trainer.experiments.report import grouping
 from trainer.experiments.report.estimates import Estimate, estimate
 from trainer.experiments.report.finding import Run, find_runs
-from trainer.run.errors import ConfigError, suggestion
 
 _USUAL_TAGS = ("eval/episode_return", "train/episode_return", "eval/info/is_success")
 _MAX_POINTS = 120

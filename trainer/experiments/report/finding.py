@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.errors import ConfigError
 from trainer.experiments import plans
 from trainer.experiments.jobs import LOG_FILE
 from trainer.experiments.records import LENGTH, Metrics, is_finished, literal, steps_of
-from trainer.run.errors import ConfigError
-from trainer.run.folder import METRICS_FILE, PLANS_FOLDER, written_settings
+from trainer.storage.folder import METRICS_FILE, PLANS_FOLDER, written_settings
 
 _TIMES = ("timing/epoch_time", "timing/eval_time", "timing/checkpoint_time")
 _MAX_NAMES = 10  # in one note

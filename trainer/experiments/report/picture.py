@@ -5,10 +5,10 @@ import textwrap
 from typing import Any
 
 from trainer.envs.suites import explaining_missing_extras
+from trainer.errors import ConfigError
 from trainer.experiments.display import figure
 from trainer.experiments.report import plots
 from trainer.experiments.report.comparison import Comparison, Task, plain
-from trainer.run.errors import ConfigError
 
 _MAX_TASKS = 60
 _MAX_NOTES = 6

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer.algorithms.learner import Learner
+from trainer.algorithms.core.learner import Learner
 from trainer.networks.optimizer import Optimizer
 
 

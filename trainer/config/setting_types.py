@@ -14,8 +14,8 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from trainer.run import references
-from trainer.run.errors import ConfigError, suggestion
+from trainer.config import references
+from trainer.errors import ConfigError, suggestion
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,15 +6,15 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from trainer.algorithms.learner import Clock, Learner, Metrics, Setup, Sizes
+from trainer.algorithms.core.learner import Clock, Learner, Metrics, Setup, Sizes
+from trainer.config.setting_types import FIXED, Fraction, Reference, Scheduled
+from trainer.errors import ConfigError
 from trainer.experience.ring import Experience
 from trainer.networks.encoders import Features, has_large_images
 from trainer.networks.layers import Activation
 from trainer.networks.memory import MEMORY
 from trainer.networks.observations import Reader, image_order
 from trainer.networks.policy import Policy
-from trainer.run.errors import ConfigError
-from trainer.run.settings import FIXED, Fraction, Reference, Scheduled
 
 
 class Algorithm(Learner):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from trainer.run.errors import ConfigError
+from trainer.errors import ConfigError
 
 _NEST = "__nest__"  # the tensor that holds the JSON
 

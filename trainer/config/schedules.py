@@ -4,7 +4,7 @@ import dataclasses
 
 import gin
 
-from trainer.run.settings import Count, NonNegative, Positive, checked
+from trainer.config.setting_types import Count, NonNegative, Positive, checked
 
 
 @dataclasses.dataclass(frozen=True)

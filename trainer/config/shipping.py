@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import gin
 
-from trainer.run.config import registry
+from trainer.config import registry
 
 
 class Parcel(NamedTuple):

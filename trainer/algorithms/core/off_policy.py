@@ -6,13 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from torch import Tensor
 
-from trainer.algorithms.base import Algorithm, Clock, Metrics, Sizes
+from trainer.algorithms.core.algorithm import Algorithm, Clock, Metrics, Sizes
+from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Reference, convert
 from trainer.experience.ring import Batch, Experience
 from trainer.experience.samplers import Uniform
 from trainer.experience.storage import is_large
 from trainer.networks.actions import MAX_JOINT_ACTIONS, is_continuous, is_enumerable
 from trainer.networks.layers import Activation
-from trainer.run.settings import FIXED, Count, CountOrZero, Fraction, Reference, convert
 
 # What gin may not bind in an algorithm that never collects.
 NOT_OFFLINE = ["setup", "buffer_size", "learning_starts", "train_freq", "gradient_steps"]

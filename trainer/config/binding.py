@@ -6,11 +6,11 @@ from typing import Any
 import gin
 from gin.config import ParserDelegate
 
-from trainer.run.config import registry
-from trainer.run.config.reading import Binding, Import, Macro, Reference, Statements
-from trainer.run.errors import ConfigError, nearest, suggestion
-from trainer.run.references import import_module
-from trainer.run.settings import convert
+from trainer.config import registry
+from trainer.config.reading import Binding, Import, Macro, Reference, Statements
+from trainer.config.references import import_module
+from trainer.config.setting_types import convert
+from trainer.errors import ConfigError, nearest, suggestion
 
 
 class AppliedConfig:

@@ -14,18 +14,18 @@ from torch import nn
 
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.nests import leaves, map_nest
-from trainer.envs.spec import EnvSpec
-from trainer.networks.policy import Policy
-from trainer.run.errors import ConfigError, RunError
-from trainer.run.metrics import Means
-from trainer.run.seeds import SAMPLING, derive_seed
-from trainer.run.settings import (
+from trainer.config.setting_types import (
     FIXED,
     SCHEDULABLE,
     Count,
     checked,
     has_mark,
 )
+from trainer.envs.spec import EnvSpec
+from trainer.errors import ConfigError, RunError
+from trainer.networks.policy import Policy
+from trainer.storage.metrics import Means
+from trainer.system.seeds import SAMPLING, derive_seed
 
 Metrics = dict[str, Any]
 Sizes = Annotated[Sequence[Count], FIXED]

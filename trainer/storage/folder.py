@@ -10,8 +10,8 @@ from pathlib import Path
 
 import filelock
 
-from trainer.run.config.reading import FROM_PYTHON
-from trainer.run.errors import ConfigError
+from trainer.config.reading import FROM_PYTHON
+from trainer.errors import ConfigError
 
 CONFIG_FILE = "config.gin"
 CONFIG_HEADER = "# Every setting of this run, written by rl-trainer.\n"

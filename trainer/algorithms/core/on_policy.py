@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from trainer.accelerate.nests import map_nest
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.core.algorithm import Algorithm
+from trainer.config.setting_types import FIXED, Count, Positive, Range, Scheduled
 from trainer.envs.spec import Obs, take
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import shuffled
 from trainer.networks.actions import is_continuous
 from trainer.networks.critics import ActorCritic, ValueFunction
 from trainer.networks.memory import Sequences
-from trainer.run.settings import FIXED, Count, Positive, Range, Scheduled
 
 
 class Samples(NamedTuple):

@@ -15,7 +15,8 @@ from typing import Any
 
 from absl import logging
 
-from trainer.run.archives import (
+from trainer.errors import ConfigError, RunError
+from trainer.storage.archives import (
     DamagedError,
     checksum,
     read_archive,
@@ -23,7 +24,6 @@ from trainer.run.archives import (
     write_archive,
     write_synced,
 )
-from trainer.run.errors import ConfigError, RunError
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"

@@ -8,10 +8,10 @@ import os
 import re
 from typing import Any
 
-from trainer.run.config import registry
-from trainer.run.config.reading import FROM_PYTHON
-from trainer.run.schedules import Ramp
-from trainer.run.settings import FIXED, convert, has_mark
+from trainer.config import registry
+from trainer.config.reading import FROM_PYTHON
+from trainer.config.schedules import Ramp
+from trainer.config.setting_types import FIXED, convert, has_mark
 
 _UNWRITABLE = "<"  # starts the text of an object that gin cannot express
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gin import config_parser
 
-from trainer.run.errors import ConfigError, suggestion
+from trainer.errors import ConfigError, suggestion
 
 _MAX_BYTES = 1 << 20
 FROM_PYTHON = "# Given from Python: "  # in config.gin, before a setting that gin cannot express
@@ -131,7 +131,7 @@ def as_text(value: Any) -> str:
 
 def shipped_configs() -> Path:
     """configs/ of a checkout, or the copy that is installed inside the package."""
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 

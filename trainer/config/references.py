@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainer.run.config import registry
-from trainer.run.errors import ConfigError, nearest, suggestion
+from trainer.config import registry
+from trainer.errors import ConfigError, nearest, suggestion
 
 
 def extend_import_path(folders: Iterable[str | Path]) -> None:

@@ -1,1 +1,0 @@
-"""Configuration, checkpoints, metrics, progress and signals. Knows nothing of RL."""

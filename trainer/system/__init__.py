@@ -1,0 +1,1 @@
+"""The process and its machine: cores, threads, signals and seeds. Knows nothing of RL."""
