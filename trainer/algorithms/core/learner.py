@@ -14,6 +14,7 @@ from torch import nn
 
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.nests import leaves, map_nest
+from trainer.algorithms.core.clock import Clock
 from trainer.config.setting_types import (
     FIXED,
     SCHEDULABLE,
@@ -30,26 +31,6 @@ from trainer.system.seeds import SAMPLING, derive_seed
 Metrics = dict[str, Any]
 Sizes = Annotated[Sequence[Count], FIXED]
 _INFERENCE_ROWS = 512
-
-
-@dataclasses.dataclass
-class Clock:
-    """Totals so far. `total_steps` is where the run will end."""
-
-    total_steps: int = 1
-    epoch: int = 0
-    env_steps: int = 0
-    gradient_steps: int = 0
-    offline: bool = False
-
-    @property
-    def steps(self) -> int:
-        """What the run's length is counted in."""
-        return self.gradient_steps if self.offline else self.env_steps
-
-    @property
-    def progress(self) -> float:
-        return self.steps / self.total_steps
 
 
 @dataclasses.dataclass
