@@ -20,8 +20,8 @@ import numpy as np
 
 import trainer
 from benchmarks import curiosity_pictures as pictures
-from trainer.config.binding import AppliedConfig
-from trainer.config.reading import Statements
+from trainer.config.applied_config import AppliedConfig
+from trainer.config.statements import Statements
 from trainer.envs.maze import Maze
 
 AGENTS = {

@@ -29,9 +29,9 @@ from support.envs import Walk
 from support.runs import BOX_ONLY, ROOT, metrics, small, train
 from trainer.commands.cli import _FLAGS_OF as FLAGS_OF
 from trainer.config import registry
-from trainer.config.reading import Statements
 from trainer.config.setting_types import FIXED, SCHEDULABLE, has_mark
-from trainer.experiments.spaces import TuneSettings
+from trainer.config.statements import Statements
+from trainer.experiments.tune.search_space import TuneSettings
 
 PAGES = {p: p.read_text("utf-8") for p in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
 DOCS = "\n".join(PAGES.values())

@@ -9,7 +9,8 @@ from typing import Any
 import gin
 import gymnasium
 
-from trainer.config import reading, registry
+from trainer.config import registry
+from trainer.config.statements import shipped_configs
 
 __version__ = "0.1.0"
 
@@ -78,7 +79,7 @@ def __dir__() -> list[str]:
 
 # So that gin.parse_config works straight after `import trainer`, shipped configs included.
 registry.load_on_demand(lambda name: name in _HOME_OF and __getattr__(name))
-for _folder in (reading.shipped_configs(), reading.shipped_configs() / "tasks"):
+for _folder in (shipped_configs(), shipped_configs() / "tasks"):
     gin.add_config_file_search_path(str(_folder))
 
 gymnasium.register("trainer/Maze-v0", "trainer.envs.maze:Maze", max_episode_steps=150)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import gin
 
 import trainer
-from trainer.config.binding import AppliedConfig
-from trainer.config.reading import Statements
-from trainer.config.references import extend_import_path
+from trainer.config.applied_config import AppliedConfig
+from trainer.config.imports import extend_import_path
 from trainer.config.setting_types import checked
+from trainer.config.statements import Statements
 from trainer.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import gin
 
+from trainer.config.effective_config import EffectiveConfig
 from trainer.config.setting_types import checked
-from trainer.config.writing import EffectiveConfig
 from trainer.loop import environments, generators, opening
 from trainer.loop.callbacks import Run
 from trainer.loop.collection import add_episodes

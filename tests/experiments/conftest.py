@@ -2,7 +2,8 @@
 
 import pytest
 
-from trainer.experiments import local, machines
+from trainer.experiments import machines
+from trainer.experiments.jobs import local_pool
 
 CONFIG = """
 import lab
@@ -68,7 +69,7 @@ def config(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def _server():
-    pool = local.LocalPool()
+    pool = local_pool.LocalPool()
     pool.close, close = lambda: None, pool.close
     yield pool
     close()

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from trainer.config.reading import Statements
-from trainer.experiments import jobs
-from trainer.experiments.cluster import ClusterPool
+from trainer.config.statements import Statements
+from trainer.experiments.cluster.pool import ClusterPool
+from trainer.experiments.jobs.job import REFUSED, Job
 
 
 def started(device, gpus, limit=None):
@@ -17,7 +17,7 @@ def started(device, gpus, limit=None):
     statements = Statements()
     statements.add_text(f"A = '{device}'\nB = %A\ntrain_rl.device = %B", "--config")
     pool = ClusterPool(ray, limit)
-    pool.start(jobs.Job("job", "rehearse", statements, Path()))
+    pool.start(Job("job", "rehearse", statements, Path()))
     return pool.wait(0), ray.remote.return_value.options
 
 
@@ -33,4 +33,4 @@ def test_a_device_from_a_macro_is_reserved(device, gpus, limit, asked):
 @pytest.mark.parametrize(("device", "gpus", "says"), [("cuda:1", 2, "only"), ("cuda", 0, "no GPU")])
 def test_a_device_that_cannot_be_had_is_refused(device, gpus, says):
     ((_, outcome),), options = started(device, gpus)
-    assert outcome.status == jobs.REFUSED and says in outcome.message and not options.called
+    assert outcome.status == REFUSED and says in outcome.message and not options.called

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from trainer import ConfigError
-from trainer.config.reading import Macro, Reference, as_text
-from trainer.experiments import grid
+from trainer.config.statements import GinReference, Macro, as_text
+from trainer.experiments.sweep import grid
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_any_value_survives_as_text_and_gives_a_safe_name():
         kind = rng.randrange(8 if depth < 3 else 5)
         items = [value(depth + 1) for _ in range(rng.randrange(4) * (kind > 4))]
         text = "".join(rng.choices("../\\\0\n'\" $*é:<>|,=a", k=rng.randrange(300)))
-        simple = [text, rng.uniform(-9, 9), None, Reference("s/C", bool(depth % 2)), Macro("m")]
+        simple = [text, rng.uniform(-9, 9), None, GinReference("s/C", bool(depth % 2)), Macro("m")]
         return [*simple, items, tuple(items), dict(enumerate(items))][kind]
 
     for _ in range(100):

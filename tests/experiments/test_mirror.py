@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support.runs import contents, metrics, small, train
-from trainer.experiments import mirror
+from trainer.experiments.cluster import mirror
 from trainer.storage.checkpoints import Checkpoints
 
 

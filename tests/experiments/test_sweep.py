@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from support.runs import contents, metrics, start, survivors
-from trainer.experiments.jobs import ALL_THREADS
-from trainer.experiments.local import LocalPool
+from trainer.experiments.jobs.job import ALL_THREADS
+from trainer.experiments.jobs.local_pool import LocalPool
 from trainer.storage.folder import written_settings
 from trainer.system.machine import usable_cores
 

@@ -13,11 +13,11 @@ import trainer
 from support.runs import metrics, start, survivors
 from trainer.config import registry
 from trainer.config.setting_types import convert
-from trainer.experiments import spaces
-from trainer.experiments.default_spaces import default_space
-from trainer.experiments.jobs import Description
+from trainer.experiments.jobs.job import Description
 from trainer.experiments.report.comparison import compare
-from trainer.experiments.study import Study
+from trainer.experiments.tune import search_space
+from trainer.experiments.tune.default_spaces import default_space
+from trainer.experiments.tune.study import Study
 from trainer.storage.folder import written_settings
 
 SCORE = "--config=train_rl.best_metric = 'eval/info/score'", "--config=train_rl.total_steps = 32"
@@ -103,8 +103,8 @@ def test_a_poor_trial_is_stopped_after_its_evaluations(command, config, tmp_path
 def test_pruning_compares_evaluations_at_nearly_equal_steps(
     maximize, prune, share, pruned, tmp_path
 ):
-    options = spaces.TuneSettings(prune=prune, startup_trials=1)
-    study = Study(tmp_path, spaces.read_space({"A.x": [1, 2]}, ""), options, {}, 0, maximize)
+    options = search_space.TuneSettings(prune=prune, startup_trials=1)
+    study = Study(tmp_path, search_space.read_space({"A.x": [1, 2]}, ""), options, {}, 0, maximize)
     study.report(study.ask().number, [(0.1, 5.0), (0.25, 5.0), (1.0, 9.0)])
     study.complete(0, 9.0)
     assert study.report(study.ask().number, [(0.11, 4.0), (share, 4.0)]) == pruned
@@ -231,7 +231,7 @@ def test_every_default_space_holds_valid_values(algorithm):
     found = Description(
         settings, [], [], [], {"algorithm": [c.__name__ for c in algorithm.__mro__]}
     )
-    dimensions = spaces.read_space(default_space(found, 10**6, ()), "")
+    dimensions = search_space.read_space(default_space(found, 10**6, ()), "")
     assert len(dimensions) >= 2
     for dimension in dimensions:
         for value in dimension.values:
@@ -240,9 +240,9 @@ def test_every_default_space_holds_valid_values(algorithm):
 
 def test_the_sampler_learns_from_earlier_trials(tmp_path):
     """Random draws would lie 0.29 from the peak on average."""
-    dimensions = spaces.read_space({"A.x": ("uniform", 0, 1)}, "")
+    dimensions = search_space.read_space({"A.x": ("uniform", 0, 1)}, "")
     for _ in range(30):  # opened anew each time, as after a restart
-        study = Study(tmp_path, dimensions, spaces.TuneSettings(), {}, 0, maximize=False)
+        study = Study(tmp_path, dimensions, search_space.TuneSettings(), {}, 0, maximize=False)
         trial = study.ask()
         study.complete(trial.number, abs(trial.params["A.x"] - 0.3))
     assert sum(trial.value for trial in study.trials()[15:]) / 15 < 0.15

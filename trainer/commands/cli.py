@@ -73,7 +73,7 @@ def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
             "RayVecEnv",
         )
         if command in ("train", "check", "evaluate") and has_workers:
-            from trainer.envs.vector.launching import warm_up
+            from trainer.envs.vector.processes import warm_up
 
             warm_up()
         importlib.import_module(f"trainer.commands.{command}").main(flags.FLAGS, *stray)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from absl import logging
 
-from trainer.config.binding import AppliedConfig
-from trainer.config.reading import Binding, Reference, Statements
+from trainer.config.applied_config import AppliedConfig
+from trainer.config.statements import Binding, GinReference, Statements
 from trainer.configuring import applied, unused_bindings
 from trainer.errors import ConfigError
 from trainer.storage.folder import CONFIG_FILE, holds_a_run
@@ -85,7 +85,9 @@ def read_flags(flags: Any, first: Path | None = None) -> Statements:
         statements.add_text(text, "--config")
     for flag, parameter in _PARAMETER_OF.items():
         if (value := flags[flag].value) is not None:
-            value = Reference(value.lstrip("@"), called=False) if flag == "vec_env_class" else value
+            value = (
+                GinReference(value.lstrip("@"), called=False) if flag == "vec_env_class" else value
+            )
             statements.bindings.append(Binding("", "train_rl", parameter, value, f"--{flag}"))
     if (address := flags.ray_address) is not None:
         statements.bindings.append(Binding("", "RayVecEnv", "address", address, "--ray_address"))

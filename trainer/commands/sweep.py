@@ -4,9 +4,9 @@ from typing import Any
 
 from trainer.commands.configuring import experiment_folder, read_flags
 from trainer.errors import ConfigError
-from trainer.experiments import grid
 from trainer.experiments.machines import Machines
-from trainer.experiments.sweeping import sweep
+from trainer.experiments.sweep import grid
+from trainer.experiments.sweep.runner import sweep
 
 
 def main(flags: Any) -> None:

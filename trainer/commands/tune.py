@@ -4,7 +4,7 @@ from typing import Any
 
 from trainer.commands.configuring import experiment_folder, read_flags
 from trainer.experiments.machines import Machines
-from trainer.experiments.tuning import tune
+from trainer.experiments.tune.tuner import tune
 
 
 def main(flags: Any) -> None:

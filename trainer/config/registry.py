@@ -6,7 +6,7 @@ from typing import Any
 
 from gin import config as _gin
 
-Reference = _gin.ConfigurableReference
+BoundReference = _gin.ConfigurableReference
 Key = tuple[str, str]  # scope and full selector
 
 
@@ -65,7 +65,7 @@ def is_constant(name: str) -> bool:
 
 def macro_key(value: Any) -> Key | None:
     """Where the macro that `value` stands for is bound, if it is one."""
-    is_macro = isinstance(value, Reference) and value.configurable.selector == "gin.macro"
+    is_macro = isinstance(value, BoundReference) and value.configurable.selector == "gin.macro"
     return value.config_key if is_macro else None
 
 
@@ -118,5 +118,5 @@ def scoped_references() -> dict[int, Any]:
     return {
         id(item.scoped_configurable_fn): item
         for item in walk(list(bindings().values()))
-        if isinstance(item, Reference) and item.scopes
+        if isinstance(item, BoundReference) and item.scopes
     }

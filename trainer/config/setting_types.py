@@ -14,7 +14,7 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from trainer.config import references
+from trainer.config import imports
 from trainer.errors import ConfigError, suggestion
 
 
@@ -154,7 +154,7 @@ def _convert(value: Any, annotation: Any, setting: str) -> Any:
         fits = isinstance(value, list | tuple)
         value = tuple(_convert(item, parts[0], setting) for item in value) if fits else value
     elif origin is collections.abc.Callable:
-        value = references.load(value, setting) if isinstance(value, str) else value
+        value = imports.load(value, setting) if isinstance(value, str) else value
         fits = callable(value)
     else:
         fits = origin not in _NOUNS or isinstance(value, origin)

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from trainer.config import registry
-from trainer.config.references import import_module
+from trainer.config.imports import import_module
 from trainer.config.setting_types import Reference, convert
 from trainer.envs import doom, suites
 from trainer.errors import ConfigError, suggestion

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from trainer.envs.vector import ray_cluster
 from trainer.errors import ConfigError
-from trainer.experiments.cluster import ClusterPool
-from trainer.experiments.jobs import Pool
-from trainer.experiments.local import LocalPool
-from trainer.experiments.scheduling import Scheduler
-from trainer.experiments.validation import Recipe
+from trainer.experiments.cluster.pool import ClusterPool
+from trainer.experiments.jobs.job import Pool
+from trainer.experiments.jobs.local_pool import LocalPool
+from trainer.experiments.jobs.scheduler import Scheduler
+from trainer.experiments.sweep.validation import Recipe
 from trainer.system.signals import StopSignal
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from absl import logging
 
 from trainer.config import registry
-from trainer.config.writing import EffectiveConfig
+from trainer.config.effective_config import EffectiveConfig
 from trainer.errors import ConfigError
 from trainer.loop.environments import training_factory
 from trainer.loop.parts import Parts, normalizes_observations

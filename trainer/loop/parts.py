@@ -11,7 +11,7 @@ from absl import logging
 
 from trainer.algorithms.core.algorithm import Algorithm, Clock, Setup
 from trainer.algorithms.core.state import AlgorithmState
-from trainer.config.references import extend_import_path
+from trainer.config.imports import extend_import_path
 from trainer.curiosity.base import Curiosity
 from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec

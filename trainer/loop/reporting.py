@@ -4,7 +4,7 @@ import shlex
 
 import numpy as np
 
-from trainer.config.writing import EffectiveConfig
+from trainer.config.effective_config import EffectiveConfig
 from trainer.loop.parts import Parts, subject_of
 from trainer.loop.settings import HELD_OUT_LOSS
 from trainer.storage import dashboards

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from trainer.config.reading import FROM_PYTHON
+from trainer.config.statements import FROM_PYTHON
 from trainer.errors import ConfigError
 
 CONFIG_FILE = "config.gin"

@@ -13,7 +13,7 @@ import gin
 import numpy as np
 from absl import logging
 
-from trainer.config import shipping
+from trainer.config import parcels
 from trainer.config.setting_types import Count, Positive, checked
 from trainer.envs.factory import EnvFactory
 from trainer.envs.spec import Obs
@@ -159,9 +159,9 @@ def _request(method: str, *args: Any) -> bytes:
     return cloudpickle.dumps((method, args))
 
 
-def _pack(factory: EnvFactory) -> shipping.Parcel:
+def _pack(factory: EnvFactory) -> parcels.Parcel:
     try:
-        if not (parcel := shipping.pack(factory)).needs_main:
+        if not (parcel := parcels.pack(factory)).needs_main:
             return parcel
         reason = "a configurable is defined in the main script, and not in a module"
     except Exception as error:  # pickling runs the user's code, which may raise anything

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from trainer.config.shipping import Parcel
+from trainer.config.parcels import Parcel
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError, Group

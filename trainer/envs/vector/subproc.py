@@ -10,10 +10,10 @@ import gin
 import numpy as np
 from absl import logging
 
-from trainer.config import shipping
+from trainer.config import parcels
 from trainer.config.setting_types import Count, CountOrZero, Positive, checked
 from trainer.envs.factory import EnvFactory
-from trainer.envs.vector import launching, shared_memory
+from trainer.envs.vector import processes, shared_memory
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.vector.group import EnvError, Infos
@@ -46,7 +46,7 @@ class SubprocVecEnv(GroupedVecEnv):
     ) -> None:
         super().__init__(factory, n_envs)
         self._timeout, self._restarts_left = timeout, max_restarts
-        self._start_method = start_method or launching.DEFAULT_START_METHOD
+        self._start_method = start_method or processes.DEFAULT_START_METHOD
         self._parcel = _pack(factory)
         self._workers: list[WorkerHandle] = []
         self._slow: WorkerHandle | None = None  # the first, if it is still building environment 0
@@ -222,9 +222,9 @@ class SubprocVecEnv(GroupedVecEnv):
                 self._spend_restart(error)
 
 
-def _pack(factory: EnvFactory) -> shipping.Parcel:
+def _pack(factory: EnvFactory) -> parcels.Parcel:
     try:
-        return shipping.pack(factory)
+        return parcels.pack(factory)
     except Exception as error:  # pickling runs the user's code, which may raise anything
         raise ConfigError(
             f"{factory.name} or its arguments cannot be sent to a worker process ({error}). Pass "

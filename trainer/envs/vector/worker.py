@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.shipping import Parcel
+from trainer.config.parcels import Parcel
 from trainer.envs.spec import MASK, EnvSpec
 from trainer.envs.vector import shared_memory
 from trainer.envs.vector.buffers import Buffers

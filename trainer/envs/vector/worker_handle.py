@@ -7,8 +7,8 @@ import signal
 import time
 from typing import Any
 
-from trainer.config.shipping import Parcel
-from trainer.envs.vector import launching, worker
+from trainer.config.parcels import Parcel
+from trainer.envs.vector import processes, worker
 from trainer.envs.vector.handoff import Waiter
 
 _POLL_SECONDS = 0.1
@@ -27,8 +27,8 @@ class WorkerHandle:
         self._flags = memoryview(shared_flags).cast("B")
         self._named: Any = (go := context.Semaphore(0)), (done := context.Semaphore(0))
         self._go, self._done = go.release, Waiter(done)
-        arguments = parcel, launching.worker_environment(), other_end, shared_flags, go, done
-        self._process = launching.start(start_method, worker.serve, arguments, parcel.needs_main)
+        arguments = parcel, processes.worker_environment(), other_end, shared_flags, go, done
+        self._process = processes.start(start_method, worker.serve, arguments, parcel.needs_main)
         other_end.close()
         self.is_busy = False
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from trainer.errors import ConfigError, suggestion
 from trainer.experiments.records import SEED, literal
-from trainer.experiments.report import grouping
+from trainer.experiments.report import seed_groups
 from trainer.experiments.report.estimates import Estimate, estimate
-from trainer.experiments.report.finding import Run, find_runs
+from trainer.experiments.report.stored_runs import StoredRun, find_runs
 
 _USUAL_TAGS = ("eval/episode_return", "train/episode_return", "eval/info/is_success")
 _MAX_POINTS = 120
@@ -24,7 +24,7 @@ class Curve(NamedTuple):
 
 class Group(NamedTuple):
     settings: dict[str, str]
-    runs: list[Run]
+    runs: list[StoredRun]
     scores: list[float]  # each run's
     iqm: float
     interval: tuple[float, float] | None  # None for a single run
@@ -54,7 +54,7 @@ class Task(NamedTuple):
     @property
     def shared(self) -> dict[str, str]:
         merged = {k: v for group in self.groups for k, v in group.settings.items()}
-        return {k: v for k, v in merged.items() if k not in [*self.columns, grouping.FOLDER]}
+        return {k: v for k, v in merged.items() if k not in [*self.columns, seed_groups.FOLDER]}
 
     def heading(self, column: str) -> str:
         return column.removeprefix("train_rl.")
@@ -79,7 +79,7 @@ def compare(sources: Sequence[str], metric: str | None = None) -> Comparison:
     tags = {tag for run in runs for row in run.metrics.rows for tag in row}
     if runs and metric and metric not in tags:
         raise ConfigError(f"--metric: no run has logged '{metric}'.{suggestion(metric, tags)}")
-    tasks = [_task(some, metric, notes) for some in grouping.split(runs, _subject)]
+    tasks = [_task(some, metric, notes) for some in seed_groups.split(runs, _subject)]
     if not (tasks := sorted((task for task in tasks if task.groups), key=lambda task: task.name)):
         raise ConfigError("\n  ".join(["There is nothing to report.", *map(plain, notes[:10])]))
     return Comparison(tasks, [plain(note) for note in notes])
@@ -97,7 +97,7 @@ def shown(setting: str) -> str:
     return plain(value if is_word and value.lower() not in ("none", "true", "false") else setting)
 
 
-def _subject(run: Run) -> tuple[str, str]:
+def _subject(run: StoredRun) -> tuple[str, str]:
     """Scores of different environments do not compare, and nor do the two kinds of steps."""
     names = (run.settings.get(f"train_rl.{key}") for key in ("env_class", "env_name", "dataset"))
     name = next((name for name in names if name not in (None, "None")), None)
@@ -105,7 +105,7 @@ def _subject(run: Run) -> tuple[str, str]:
     return shown(name or "Runs").lstrip("@"), unit
 
 
-def _task(runs: list[Run], metric: str | None, notes: list[str]) -> Task:
+def _task(runs: list[StoredRun], metric: str | None, notes: list[str]) -> Task:
     logged = {tag for run in runs for row in run.metrics.rows for tag in row}
     aims = collections.Counter(
         (
@@ -119,13 +119,13 @@ def _task(runs: list[Run], metric: str | None, notes: list[str]) -> Task:
     losses = sorted(tag for tag in logged if "loss/" in tag)  # all that an offline run may have
     tags = list(dict.fromkeys([metric, *tags])) if metric else tags or losses or [aim]
     sign = 1 if (mode == "'min'" if tags[0] == aim else "loss/" in tags[0]) else -1
-    groups = [_group(seeds, tags, notes) for seeds in grouping.group(runs, notes)]
+    groups = [_group(seeds, tags, notes) for seeds in seed_groups.group(runs, notes)]
     ranked = sorted(filter(None, groups), key=lambda g: (g.diverged, not g.finished, sign * g.iqm))
     name, unit = _subject(runs[0])
-    return Task(name, unit, tags, grouping.differing([g.settings for g in ranked]), ranked)
+    return Task(name, unit, tags, seed_groups.differing([g.settings for g in ranked]), ranked)
 
 
-def _group(seeds: grouping.Seeds, tags: list[str], notes: list[str]) -> Group | None:
+def _group(seeds: seed_groups.Seeds, tags: list[str], notes: list[str]) -> Group | None:
     runs = [run for run in seeds.runs if run.metrics.series(tags[0])]
     notes += [f"Left out {r.name}: it has no {tags[0]}." for r in seeds.runs if r not in runs]
     if finished := any(run.finished for run in runs):
@@ -174,11 +174,11 @@ def _group(seeds: grouping.Seeds, tags: list[str], notes: list[str]) -> Group | 
     )
 
 
-def _unfinished(run: Run) -> str:
+def _unfinished(run: StoredRun) -> str:
     return f"{run.name}, which is unfinished at step {run.metrics.steps:,.0f}"
 
 
-def _curve(runs: list[Run], tag: str) -> Curve | None:
+def _curve(runs: list[StoredRun], tag: str) -> Curve | None:
     """Over the steps that all the runs cover, so that every point has the same seeds."""
     series = [np.array(run.metrics.series(tag)).T for run in runs]
     if not all(points.size for points in series):

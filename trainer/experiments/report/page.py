@@ -8,7 +8,7 @@ from importlib import resources
 
 import numpy as np
 
-from trainer.experiments.display import figure
+from trainer.experiments.jobs.display import figure
 from trainer.experiments.report import plots
 from trainer.experiments.report.comparison import Comparison, Group, Task, plain, shown
 from trainer.experiments.report.estimates import RESAMPLES

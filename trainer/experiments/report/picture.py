@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.envs.suites import explaining_missing_extras
 from trainer.errors import ConfigError
-from trainer.experiments.display import figure
+from trainer.experiments.jobs.display import figure
 from trainer.experiments.report import plots
 from trainer.experiments.report.comparison import Comparison, Task, plain
 

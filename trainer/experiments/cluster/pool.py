@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
-from trainer.config.reading import Macro, Statements
+from trainer.config.statements import Macro, Statements
 from trainer.errors import ConfigError, RunError
-from trainer.experiments import jobs, mirror
-from trainer.experiments.host import Host
-from trainer.experiments.jobs import Job, Outcome, cores_for
+from trainer.experiments.cluster import mirror
+from trainer.experiments.cluster.host import Host
+from trainer.experiments.jobs.job import FAILED, KILLED, REFUSED, STOPPED, Job, Outcome, cores_for
 from trainer.storage.folder import holds_a_run, locked
 
 _MAX_LOSSES = 5  # of one job, or of hosts in a row before they are ready
 _IDLE_SECONDS = 10.0  # that a host keeps its CPUs for a next job
 _QUIET_SECONDS = 30.0  # of waiting for room, before saying so
-_STOPPED = Outcome(jobs.STOPPED, "It was stopped by a signal.")
+_STOPPED = Outcome(STOPPED, "It was stopped by a signal.")
 
 
 class _Size(NamedTuple):
@@ -82,7 +82,7 @@ class ClusterPool:
         gpus = int((device := _device(job.statements)).startswith("cuda"))
         self._tasks[job.name] = task = _Task(job, _Size(self._cores(job.threads), gpus))
         if gpus and (reason := self._why_no_gpu(device)):
-            self._end(task, Outcome(jobs.REFUSED, f"train_rl.device is '{device}', but {reason}"))
+            self._end(task, Outcome(REFUSED, f"train_rl.device is '{device}', but {reason}"))
         else:
             self._waiting.append(task)
 
@@ -185,10 +185,10 @@ class ClusterPool:
         except StopIteration as end:
             outcome = end.value
         except ConfigError as error:
-            outcome = Outcome(jobs.REFUSED, error.message)
+            outcome = Outcome(REFUSED, error.message)
         except OSError as error:
             raise RunError(f"Cannot keep a copy of {task.job.folder}: {error}.") from None
-        if outcome.status in (jobs.STOPPED, jobs.KILLED) and not task.stop:  # as a node shuts down
+        if outcome.status in (STOPPED, KILLED) and not task.stop:  # as a node shuts down
             self._lose(place, outcome.message)
             return
         place.reply, place.task, place.since = None, None, time.monotonic()
@@ -205,9 +205,7 @@ class ClusterPool:
         if task.stop:
             self._end(task, _STOPPED)
         elif task.losses >= _MAX_LOSSES:
-            self._end(
-                task, Outcome(jobs.FAILED, f"It lost its worker {task.losses} times. {cause}")
-            )
+            self._end(task, Outcome(FAILED, f"It lost its worker {task.losses} times. {cause}"))
         else:
             if task.job.task == "train":
                 logging.warning("%s lost its node or its worker, and starts again.", task.job.name)

@@ -6,12 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from absl import logging
 
-from trainer.config.reading import Binding, Statements
+from trainer.config.statements import Binding, Statements
 from trainer.errors import ConfigError, RunError
-from trainer.experiments import jobs
-from trainer.experiments.grid import Point
-from trainer.experiments.jobs import Description, Job, Rehearsal
-from trainer.experiments.scheduling import Scheduler
+from trainer.experiments.jobs.job import REFUSED, Description, Job, Rehearsal
+from trainer.experiments.jobs.scheduler import Scheduler
+from trainer.experiments.sweep.grid import Point
 from trainer.system.progress import say
 
 _MANY_POINTS = 20  # which take a while to check
@@ -77,10 +76,10 @@ def _try(
     found: list[Any] = [None] * len(configs)
     trying = (Job(str(number), task, config, folder) for number, config in enumerate(configs))
     for job, outcome in scheduler.each(trying):
-        if outcome.status == jobs.REFUSED or (outcome.status and task == "describe"):
+        if outcome.status == REFUSED or (outcome.status and task == "describe"):
             scheduler.stop_all()
             text = points[int(job.name)].text
-            kind = ConfigError if outcome.status == jobs.REFUSED else RunError
+            kind = ConfigError if outcome.status == REFUSED else RunError
             raise kind(outcome.message + f"\nThat is with {text}. No run was started." * bool(text))
         found[int(job.name)] = outcome.value
     return found

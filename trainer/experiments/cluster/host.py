@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.experiments import mirror
-from trainer.experiments.jobs import Job, Outcome
-from trainer.experiments.local import LocalPool
-from trainer.experiments.mirror import Change
+from trainer.experiments.cluster import mirror
+from trainer.experiments.cluster.mirror import Change
+from trainer.experiments.jobs.job import Job, Outcome
+from trainer.experiments.jobs.local_pool import LocalPool
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 

@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 from absl import logging
 
-from trainer.config.reading import Statements
+from trainer.config.statements import Statements
 from trainer.errors import ConfigError, RunError
-from trainer.experiments import grid, jobs, plans, validation
-from trainer.experiments.display import Display, cause, failures, figure
-from trainer.experiments.grid import Axis, Point
-from trainer.experiments.jobs import Job, Outcome
+from trainer.experiments.jobs.display import Display, cause, failures, figure
+from trainer.experiments.jobs.job import ALL_THREADS, DONE, Job, Outcome, cores_for
+from trainer.experiments.jobs.scheduler import Scheduler
 from trainer.experiments.machines import Machines
-from trainer.experiments.placing import Places
 from trainer.experiments.records import SEED, Metrics, is_finished, literal
-from trainer.experiments.scheduling import Scheduler
-from trainer.experiments.validation import Recipe
+from trainer.experiments.sweep import grid, plans, validation
+from trainer.experiments.sweep.folder_allocator import FolderAllocator
+from trainer.experiments.sweep.grid import Axis, Point
+from trainer.experiments.sweep.validation import Recipe
 from trainer.storage.folder import written_settings
 from trainer.system.progress import say
 
 
-class Run(NamedTuple):
+class PlannedRun(NamedTuple):
     job: Job
     settings: dict[str, str] | None  # None: those in its folder
     length: int  # in steps
@@ -49,7 +49,7 @@ def sweep(
     varied = _varied_settings(recipes)
     seeds = seeds or [int(recipes[0].description.settings[SEED])]
     labels = [point.label(seed) for point in points for seed in seeds]
-    places = Places(folder, set(labels), varied)
+    places = FolderAllocator(folder, set(labels), varied)
     scheduler = machines.for_runs(recipes)
     if index is not None:
 
@@ -65,7 +65,7 @@ def sweep(
         _check_each_matters(axes, points, [found.description.settings for found in rehearsals])
 
     runs, cores = [], scheduler.pool.cores
-    is_crowded = len(recipes) * len(seeds) * jobs.cores_for(jobs.ALL_THREADS, cores) > cores
+    is_crowded = len(recipes) * len(seeds) * cores_for(ALL_THREADS, cores) > cores
     for recipe, found in zip(recipes, rehearsals, strict=True):
         for seed in seeds:
             label, description = recipe.point.label(seed), found.description
@@ -73,7 +73,7 @@ def sweep(
             job = recipe.job(path, seed, found.threads)
             if is_crowded and found.same_on_one_thread and "train_rl.num_threads" not in varied:
                 job = recipe.job(path, seed, 1, validation.on_threads(1))
-            runs.append(Run(job, description.settings, found.total_steps))
+            runs.append(PlannedRun(job, description.settings, found.total_steps))
     if index is None and (others := len(places.stored.keys() - places.taken)):
         say(f"{folder} also holds runs that are no part of this sweep ({others}). They are kept.")
     plans.record(folder, labels, [run.job.name for run in runs], index)
@@ -82,7 +82,7 @@ def sweep(
         say(f"Compare them with: rl-trainer report {shlex.quote(str(folder))} --to=report.html")
 
 
-def train_all(scheduler: Scheduler, runs: Sequence[Run]) -> list[tuple[Job, Outcome]]:
+def train_all(scheduler: Scheduler, runs: Sequence[PlannedRun]) -> list[tuple[Job, Outcome]]:
     """Those that are unfinished. Returns the ones that failed."""
     waiting = {run.job.name: run for run in runs if not is_finished(run.job.folder, run.settings)}
     failed = []
@@ -91,7 +91,7 @@ def train_all(scheduler: Scheduler, runs: Sequence[Run]) -> list[tuple[Job, Outc
             scheduler.submit(run.job)
         while scheduler.is_busy:
             for job, outcome in scheduler.step():
-                if outcome.status != jobs.DONE:
+                if outcome.status != DONE:
                     failed.append((job, outcome))
                 result = (
                     f"FAILED. {cause(outcome)}" if outcome.status else _score(waiting[job.name])
@@ -103,11 +103,11 @@ def train_all(scheduler: Scheduler, runs: Sequence[Run]) -> list[tuple[Job, Outc
     return failed
 
 
-def _train(scheduler: Scheduler, runs: list[Run], folder: Path) -> None:
+def _train(scheduler: Scheduler, runs: list[PlannedRun], folder: Path) -> None:
     finished = sum(is_finished(run.job.folder, run.settings) for run in runs)
     what = f"{len(runs):,} runs in {folder}" if len(runs) > 1 else f"1 run in {runs[0].job.folder}"
     say(f"Sweeping {what}" + f", of which {finished:,} finished earlier" * bool(finished))
-    if len(runs) - finished > 1 and any(run.job.threads == jobs.ALL_THREADS for run in runs):
+    if len(runs) - finished > 1 and any(run.job.threads == ALL_THREADS for run in runs):
         logging.info(
             "These networks are large enough to take several threads, as they would alone. With "
             "--num_threads=1 more runs go at once, which is usually faster."
@@ -116,7 +116,7 @@ def _train(scheduler: Scheduler, runs: list[Run], folder: Path) -> None:
         raise RunError(failures(failed, len(runs)) + "\nThe same command tries them again.")
 
 
-def _score(run: Run) -> str:
+def _score(run: PlannedRun) -> str:
     metrics, settings = Metrics(run.job.folder).read(), written_settings(run.job.folder)
     for tag in (literal(settings.get("train_rl.best_metric")), "train/episode_return"):
         if tag in metrics.diverged:

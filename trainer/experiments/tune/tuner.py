@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.config.reading import Statements
+from trainer.config.statements import Statements
 from trainer.envs.suites import explaining_missing_extras
 from trainer.errors import ConfigError, RunError, suggestion
-from trainer.experiments import grid, jobs, spaces, validation
-from trainer.experiments.default_spaces import default_space
-from trainer.experiments.display import Display, cause, failures, figure
-from trainer.experiments.grid import Point
-from trainer.experiments.jobs import Job, Outcome
+from trainer.experiments.jobs.display import Display, cause, failures, figure
+from trainer.experiments.jobs.job import DONE, FAILED, REFUSED, STOPPED, Job, Outcome
 from trainer.experiments.machines import Machines
 from trainer.experiments.records import SEED, Metrics, essentials, literal
-from trainer.experiments.sweeping import Run, train_all
+from trainer.experiments.sweep import grid, validation
+from trainer.experiments.sweep.grid import Point
+from trainer.experiments.sweep.runner import PlannedRun, train_all
+from trainer.experiments.tune import search_space
+from trainer.experiments.tune.default_spaces import default_space
 from trainer.storage.archives import write_atomically
 from trainer.storage.folder import CONFIG_FILE, CONFIG_HEADER, locked
 from trainer.system.progress import say
@@ -44,11 +45,11 @@ class _Tuner:
     """The constructor checks everything, and writes nothing."""
 
     def __init__(self, machines: Machines, statements: Statements, folder: Path) -> None:
-        self._folder, self._options = folder, spaces.read_settings(statements.tuning)
+        self._folder, self._options = folder, search_space.read_settings(statements.tuning)
         self._here, self._given = machines.here, statements
         if given := self._options.space:
             where = [b.where for b in statements.tuning if b.parameter == "space"][-1]
-            self._space = spaces.read_space(given, where)
+            self._space = search_space.read_space(given, where)
             statements = grid.with_references_of([d.samples() for d in self._space], statements)
         (self._base,) = validation.describe(machines.here, statements, [Point(())])
         settings = self._base.description.settings
@@ -69,12 +70,12 @@ class _Tuner:
         else:
             pinned = {b.name for b in statements.bindings if b.where == "--config"}
             default = default_space(found.description, self._length, pinned)
-            self._space = spaces.read_space(default, "the default tune.space")
+            self._space = search_space.read_space(default, "the default tune.space")
         self._threads = literal(settings[_THREADS]) or 1
         self._failed: list[tuple[Job, Outcome]] = []
 
     def open_study(self) -> None:
-        from trainer.experiments.study import Study
+        from trainer.experiments.tune.study import Study
 
         identity = essentials(self._settings) | {
             "tune.space": ", ".join(sorted(f"{d.setting.name}: {d.text}" for d in self._space)),
@@ -90,7 +91,10 @@ class _Tuner:
         new = max(count - earlier, 0)
         goal = f"{'highest' if self._maximize else 'lowest'} {self._metric}"
         resumed = f" The study has {earlier} trials already." * bool(earlier)
-        say(f"Tuning for the {goal} in {self._folder}.{resumed}\n{spaces.space_text(self._space)}")
+        say(
+            f"Tuning for the {goal} in {self._folder}.{resumed}\n"
+            + search_space.space_text(self._space)
+        )
         running: dict[str, Any] = {}  # trials, by their jobs' names
         reported: dict[str, int] = {}
         pruned: set[str] = set()
@@ -135,7 +139,7 @@ class _Tuner:
             [self._job(t, seed, self._folder / "finals") for seed in seeds] for t in finalists
         ]
         start = self._starting_jobs(seeds)
-        runs = [Run(job, None, self._length) for group in (*repeats, start) for job in group]
+        runs = [PlannedRun(job, None, self._length) for group in (*repeats, start) for job in group]
         failed = train_all(self._scheduler, runs)
         lost, scored = {job.name for job, _ in failed}, []
         for trial, group in zip(finalists, repeats, strict=True):
@@ -198,18 +202,18 @@ class _Tuner:
         study, metrics = self._study, Metrics(job.folder).read()
         shares, tried = self._shares(metrics), self._point(trial).text
         study.report(trial.number, shares)
-        if pruned and outcome.status == jobs.STOPPED:
+        if pruned and outcome.status == STOPPED:
             study.prune(trial.number)
             return f"pruned after {metrics.steps:,.0f} steps, with {tried}"
-        if outcome.status == jobs.DONE and self._metric in metrics.diverged:
-            outcome = Outcome(jobs.FAILED, f"Its last {self._metric} is not finite.")
-        if outcome.status == jobs.DONE and shares:
+        if outcome.status == DONE and self._metric in metrics.diverged:
+            outcome = Outcome(FAILED, f"Its last {self._metric} is not finite.")
+        if outcome.status == DONE and shares:
             study.complete(trial.number, shares[-1][1])
             return f"{figure(shares[-1][1])}, with {tried}"
         study.fail(trial.number)
-        if outcome.status == jobs.DONE:
+        if outcome.status == DONE:
             tags = {tag for row in metrics.rows for tag in row if "/" in tag}
-            outcome = Outcome(jobs.REFUSED, f"It never logged {self._metric}.")
+            outcome = Outcome(REFUSED, f"It never logged {self._metric}.")
             if not study.ranked() and not self._metric.startswith("train/episode"):
                 raise ConfigError(
                     f"train_rl.best_metric: a whole trial logged no '{self._metric}'."

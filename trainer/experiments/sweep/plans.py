@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import ConfigError
-from trainer.experiments.jobs import LOG_FILE
+from trainer.experiments.jobs.job import LOG_FILE
 from trainer.storage.folder import METRICS_FILE, PLANS_FOLDER
 
 FORMAT_VERSION = 1

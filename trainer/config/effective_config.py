@@ -9,9 +9,9 @@ import re
 from typing import Any
 
 from trainer.config import registry
-from trainer.config.reading import FROM_PYTHON
 from trainer.config.schedules import Ramp
 from trainer.config.setting_types import FIXED, convert, has_mark
+from trainer.config.statements import FROM_PYTHON
 
 _UNWRITABLE = "<"  # starts the text of an object that gin cannot express
 
@@ -105,7 +105,7 @@ class EffectiveConfig:
         value = self._scoped.get(id(value), value)
         if key := registry.macro_key(value):
             return self._format(registry.bindings()[key]["value"], parameter)
-        if isinstance(value, registry.Reference):
+        if isinstance(value, registry.BoundReference):
             if value.configurable.selector == "gin.constant":
                 return repr(value)
             return self._reference(value.scopes, value.configurable) + "()" * value.evaluate

@@ -6,34 +6,34 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer.experiments.records import SEED, essentials
-from trainer.experiments.report.finding import Run
+from trainer.experiments.report.stored_runs import StoredRun
 
 FOLDER = "folder"  # stands as a setting, for runs that nothing else tells apart
 
 
 class Seeds(NamedTuple):
     settings: dict[str, str]
-    runs: list[Run]
+    runs: list[StoredRun]
 
 
-def split(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+def split(runs: Iterable[StoredRun], key: Callable[[StoredRun], Hashable]) -> list[list[StoredRun]]:
     parts = collections.defaultdict(list)
     for run in runs:
         parts[key(run)].append(run)
     return list(parts.values())
 
 
-def group(runs: Sequence[Run], notes: list[str]) -> list[Seeds]:
+def group(runs: Sequence[StoredRun], notes: list[str]) -> list[Seeds]:
     """A backend or a folder divides runs only where a seed would otherwise count twice."""
     folders: dict[str, str] = {}
-    views: list[Callable[[Run], dict[str, str]]] = [
+    views: list[Callable[[StoredRun], dict[str, str]]] = [
         lambda run: essentials(run.settings),
         lambda run: {k: v for k, v in run.settings.items() if k != "train_rl.import_paths"},
         lambda run: run.settings | {FOLDER: folders[run.name], "train_rl.import_paths": "[]"},
     ]
 
-    def divide(some: Sequence[Run], depth: int) -> list[Seeds]:
-        def settings(run: Run) -> dict[str, str]:
+    def divide(some: Sequence[StoredRun], depth: int) -> list[Seeds]:
+        def settings(run: StoredRun) -> dict[str, str]:
             return {name: value for name, value in views[depth](run).items() if name != SEED}
 
         found = []
@@ -55,7 +55,7 @@ def group(runs: Sequence[Run], notes: list[str]) -> list[Seeds]:
     return divide(runs, 0)
 
 
-def _folders(runs: list[Run]) -> dict[str, str]:
+def _folders(runs: list[StoredRun]) -> dict[str, str]:
     """By run. Siblings that are named one by one, as by `sweep/*`, count as their parent."""
     folders = {run.name: run.source for run in runs}
     named = (run for run in runs if Path(run.source).expanduser() == Path(run.name))
@@ -65,7 +65,7 @@ def _folders(runs: list[Run]) -> dict[str, str]:
     return folders
 
 
-def _one_of(copies: list[Run], notes: list[str]) -> Run:
+def _one_of(copies: list[StoredRun], notes: list[str]) -> StoredRun:
     kept = max(copies, key=lambda run: (run.finished, run.metrics.steps))
     notes += [
         f"Left out {run.name}: it has the same settings and seed as {kept.name}."

@@ -20,7 +20,7 @@ import time
 from typing import Any
 
 from trainer.configuring import load_public_names
-from trainer.experiments.jobs import FAILED, KILLED, STOPPED, Job, Outcome
+from trainer.experiments.jobs.job import FAILED, KILLED, STOPPED, Job, Outcome
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}  # blocked here; each job takes its own
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -55,7 +55,7 @@ def serve(pipe: Any) -> None:
 def _preload() -> None:
     """Everything that each run would otherwise import, or set up, for itself."""
     load_public_names()
-    importlib.import_module("trainer.experiments.tasks")
+    importlib.import_module("trainer.experiments.jobs.tasks")
     from numba.core.registry import cpu_target
 
     cpu_target.target_context.refresh()
@@ -100,7 +100,7 @@ def _run(job: Job, pipe: Any, server_pipe: Any) -> None:
     server_pipe.close()
     atexit._clear()
     threading.Thread(target=_stop_if_orphaned, daemon=True).start()
-    from trainer.experiments.tasks import perform
+    from trainer.experiments.jobs.tasks import perform
 
     _on_stop_signals(_leave)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from trainer.config.reading import Statements
+from trainer.config.statements import Statements
 from trainer.system.machine import DEFAULT_THREAD_LIMIT
 
 DONE, FAILED, REFUSED, KILLED, STOPPED = 0, 1, 2, 137, 143  # as the command line's exit statuses

@@ -15,8 +15,18 @@ from trainer.config import registry
 from trainer.configuring import applied, unused_bindings
 from trainer.envs.vector.ray_code import own_modules
 from trainer.errors import ConfigError, RunError
-from trainer.experiments import jobs
-from trainer.experiments.jobs import Description, Job, Outcome, Rehearsal
+from trainer.experiments.jobs.job import (
+    ALL_THREADS,
+    DONE,
+    FAILED,
+    LOG_FILE,
+    REFUSED,
+    STOPPED,
+    Description,
+    Job,
+    Outcome,
+    Rehearsal,
+)
 from trainer.loop import opening
 from trainer.loop.environments import training_factory
 from trainer.loop.parts import Parts, algorithm_class
@@ -33,19 +43,19 @@ def perform(job: Job) -> Outcome:
     try:
         _redirect_output(job, warnings)
         value = {"describe": _describe, "rehearse": _rehearse, "train": _train}[job.task](job)
-        return Outcome(jobs.DONE, value=value, warnings=tuple(warnings.lines))
+        return Outcome(DONE, value=value, warnings=tuple(warnings.lines))
     except ConfigError as error:
-        outcome = Outcome(jobs.REFUSED, error.message)
+        outcome = Outcome(REFUSED, error.message)
     except RunError as error:
-        outcome = Outcome(jobs.FAILED, error.message.rstrip())
+        outcome = Outcome(FAILED, error.message.rstrip())
     except KeyboardInterrupt:
-        return Outcome(jobs.STOPPED, "It was stopped by a signal.")
+        return Outcome(STOPPED, "It was stopped by a signal.")
     except SystemExit as error:
-        if error.code == jobs.STOPPED:
-            return Outcome(jobs.STOPPED, "It was stopped by a signal.")
-        outcome = Outcome(jobs.FAILED, traceback.format_exc().rstrip())
+        if error.code == STOPPED:
+            return Outcome(STOPPED, "It was stopped by a signal.")
+        outcome = Outcome(FAILED, traceback.format_exc().rstrip())
     except Exception:
-        outcome = Outcome(jobs.FAILED, traceback.format_exc().rstrip())
+        outcome = Outcome(FAILED, traceback.format_exc().rstrip())
     if job.task == "train":
         print(f"error: {outcome.message}", file=sys.stderr)
     return outcome
@@ -87,7 +97,7 @@ def _rehearse(job: Job) -> Rehearsal:
         return Rehearsal(
             _description(s),
             parts.clock.total_steps,
-            s.num_threads or (jobs.ALL_THREADS if is_large else 1),
+            s.num_threads or (ALL_THREADS if is_large else 1),
             is_large and is_eager_alone and not s.num_threads,
             algorithm.depends_on_length,
             tuple(unused_bindings(config, s)),
@@ -111,7 +121,7 @@ class _Warnings(logging.Handler):
 
 def _redirect_output(job: Job, warnings: _Warnings) -> None:
     """At the level of descriptors, which simulators and worker processes write to as well."""
-    path = job.folder / jobs.LOG_FILE if job.task == "train" else os.devnull
+    path = job.folder / LOG_FILE if job.task == "train" else os.devnull
     try:
         if job.task == "train":
             job.folder.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,9 @@ import gin
 from gin.config import ParserDelegate
 
 from trainer.config import registry
-from trainer.config.reading import Binding, Import, Macro, Reference, Statements
-from trainer.config.references import import_module
+from trainer.config.imports import import_module
 from trainer.config.setting_types import convert
+from trainer.config.statements import Binding, GinReference, Import, Macro, Statements
 from trainer.errors import ConfigError, nearest, suggestion
 
 
@@ -24,7 +24,7 @@ class AppliedConfig:
         self._scopes = {
             scope
             for item in items
-            if isinstance(item, Reference)
+            if isinstance(item, GinReference)
             for scope in item.name.split("/")[:-1]
         }
         self._winners: dict[tuple[str, str, str], Binding] = {}
@@ -91,7 +91,7 @@ class AppliedConfig:
 
     def _resolve(self, value: Any, where: str) -> Any:
         """`value` with gin's own reference objects in place of ours."""
-        if isinstance(value, Reference):
+        if isinstance(value, GinReference):
             _configurable(value.name.split("/")[-1], where)
             return ParserDelegate().configurable_reference(value.name, value.called)
         if isinstance(value, Macro):
@@ -111,7 +111,10 @@ class AppliedConfig:
         if name in self._used_macros:
             return
         named = [
-            i.name for b in self._bindings for i in registry.walk(b.value) if type(i) is Reference
+            i.name
+            for b in self._bindings
+            for i in registry.walk(b.value)
+            if type(i) is GinReference
         ]
         settings = [
             f"{registry.short_name(target)}.{name}"
@@ -142,9 +145,11 @@ class AppliedConfig:
         """Literals are checked now. What a reference yields is checked when it is passed."""
         target = _configurable(binding.selector, binding.where)
         value = self._expand(binding.value, ())
-        references = [item for item in registry.walk(value) if isinstance(item, Reference | Macro)]
+        references = [
+            item for item in registry.walk(value) if isinstance(item, GinReference | Macro)
+        ]
         for reference in references:
-            if isinstance(reference, Reference) and reference.called:
+            if isinstance(reference, GinReference) and reference.called:
                 _check_required(reference, binding.where)
         parameter = registry.parameters(target).get(binding.parameter)
         if registry.is_checked(target) and parameter and not references:
@@ -188,7 +193,7 @@ def _check_parameter(target: Any, binding: Binding) -> None:
         )
 
 
-def _check_required(reference: Reference, where: str) -> None:
+def _check_required(reference: GinReference, where: str) -> None:
     *scopes, selector = reference.name.split("/")
     target = _configurable(selector, where)
     if registry.is_ours(target) and target.denylist:  # the trainer supplies those arguments

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable, Iterator
 
-from trainer.experiments.jobs import Job, Outcome, Pool
+from trainer.experiments.jobs.job import Job, Outcome, Pool
 from trainer.system.progress import say
 from trainer.system.signals import StopRequested, StopSignal
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.errors import ConfigError
-from trainer.experiments import plans
-from trainer.experiments.jobs import LOG_FILE
+from trainer.experiments.jobs.job import LOG_FILE
 from trainer.experiments.records import LENGTH, Metrics, is_finished, literal, steps_of
+from trainer.experiments.sweep import plans
 from trainer.storage.folder import METRICS_FILE, PLANS_FOLDER, written_settings
 
 _TIMES = ("timing/epoch_time", "timing/eval_time", "timing/checkpoint_time")
@@ -20,7 +20,7 @@ _STAGE = "tune stage"  # stands as a setting
 _STAGES = {"trials": "'search'", "finals": "'fresh seeds'"}
 
 
-class Run(NamedTuple):
+class StoredRun(NamedTuple):
     name: str
     source: str  # the folder on the command line that it is under
     settings: dict[str, str]
@@ -34,7 +34,7 @@ class Run(NamedTuple):
         return np.interp(steps, [steps_of(row) for row in rows], spent)
 
 
-def find_runs(sources: Sequence[str], notes: list[str]) -> list[Run]:
+def find_runs(sources: Sequence[str], notes: list[str]) -> list[StoredRun]:
     """Whatever cannot be used is told in `notes`."""
     runs, seen = [], set[str]()
     for source in sources:
@@ -89,7 +89,7 @@ def _stage(folder: Path) -> dict[str, str]:
     return {_STAGE: stage} if stage and path.name.startswith(("trial=", "start,")) else {}
 
 
-def _read(folder: Path, source: str, notes: list[str]) -> Run:
+def _read(folder: Path, source: str, notes: list[str]) -> StoredRun:
     settings, metrics = written_settings(folder), Metrics(folder).read()
     if not metrics.rows:
         raise _UnusableError("it has not logged an epoch")
@@ -103,4 +103,4 @@ def _read(folder: Path, source: str, notes: list[str]) -> Run:
     # The log alone can say so, because people delete checkpoints to save space.
     reached = metrics.steps >= steps or metrics.rows[-1].get("epoch", 0) >= epochs
     finished = reached or is_finished(folder, settings)
-    return Run(str(folder), source, settings | _stage(folder), metrics, finished)
+    return StoredRun(str(folder), source, settings | _stage(folder), metrics, finished)

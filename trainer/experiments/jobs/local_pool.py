@@ -6,10 +6,10 @@ import signal
 from multiprocessing import resource_tracker
 from typing import Any
 
-from trainer.envs.vector import launching
+from trainer.envs.vector import processes
 from trainer.errors import RunError
-from trainer.experiments import server
-from trainer.experiments.jobs import Job, Outcome, cores_for
+from trainer.experiments.jobs import fork_server
+from trainer.experiments.jobs.job import Job, Outcome, cores_for
 from trainer.system.machine import usable_cores
 
 
@@ -23,9 +23,9 @@ class LocalPool:
         self._ended: list[tuple[str, Outcome]] = []
         self._pipe, other_end = multiprocessing.Pipe()
         resource_tracker.ensure_running()  # first, because starting it unblocks the signals
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, server.STOP_SIGNALS)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, fork_server.STOP_SIGNALS)
         try:
-            self._server = launching.start("spawn", server.serve, (other_end,), run_main=False)
+            self._server = processes.start("spawn", fork_server.serve, (other_end,), run_main=False)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         other_end.close()

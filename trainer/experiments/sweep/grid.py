@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from trainer.config import registry
-from trainer.config.reading import Binding, Macro, Reference, Statements, as_text
+from trainer.config.statements import Binding, GinReference, Macro, Statements, as_text
 from trainer.errors import ConfigError
 
 MAX_RUNS = 10_000
@@ -103,7 +103,7 @@ def with_references_of(axes: Sequence[Axis], statements: Statements) -> Statemen
             binding
             for axis in axes
             for binding in axis
-            if any(isinstance(item, Reference | Macro) for item in registry.walk(binding.value))
+            if any(isinstance(item, GinReference | Macro) for item in registry.walk(binding.value))
         )
     )
 

@@ -13,12 +13,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from trainer.errors import ConfigError
-from trainer.experiments.jobs import Description
+from trainer.experiments.jobs.job import Description
 from trainer.experiments.records import LENGTH, SEED, essentials, literal
 from trainer.storage.folder import written_settings
 
 
-class Places:
+class FolderAllocator:
     """`labels` are those of all the sweep's runs, and `varied` the settings in its grid."""
 
     def __init__(self, folder: Path, labels: Collection[str], varied: Collection[str]) -> None:

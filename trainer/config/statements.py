@@ -20,7 +20,7 @@ FROM_PYTHON = "# Given from Python: "  # in config.gin, before a setting that gi
 
 
 @dataclasses.dataclass(frozen=True)
-class Reference:
+class GinReference:
     name: str  # with its scope, if any
     called: bool
 
@@ -117,7 +117,7 @@ class Statements:
 
 def as_text(value: Any) -> str:
     """A binding's value, as it would be written."""
-    if isinstance(value, Reference):
+    if isinstance(value, GinReference):
         return f"@{value.name}" + "()" * value.called
     if isinstance(value, Macro):
         return f"%{value.name}"
@@ -162,8 +162,8 @@ def _decode(path: Path) -> str:
 
 
 class _Delegate(config_parser.ParserDelegate):
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
-        return Reference(scoped_configurable_name, evaluate)
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> GinReference:
+        return GinReference(scoped_configurable_name, evaluate)
 
     def macro(self, macro_name: str) -> Macro:
         return Macro(macro_name)

@@ -67,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):
         ]
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, registry.Reference):
+        if isinstance(obj, registry.BoundReference):
             return _reference, (obj.scopes, self.address(obj.configurable), obj.evaluate)
         if reference := self._scoped.get(id(obj)):
             return _wrapper, (reference.scopes, self.address(reference.configurable))
@@ -84,7 +84,7 @@ def _register(selector: str, modules: list[str]) -> str:
 
 
 def _reference(scopes: list[str], address: tuple[str, list[str]], evaluate: bool) -> Any:
-    return registry.Reference("/".join([*scopes, _register(*address)]), evaluate)
+    return registry.BoundReference("/".join([*scopes, _register(*address)]), evaluate)
 
 
 def _wrapper(scopes: list[str], address: tuple[str, list[str]]) -> Any:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-from trainer.config.reading import Binding, Statements, as_text
 from trainer.config.setting_types import Count, Range, checked
+from trainer.config.statements import Binding, Statements, as_text
 from trainer.errors import ConfigError
-from trainer.experiments import grid
+from trainer.experiments.sweep import grid
 
 _KINDS = ("uniform", "log", "int", "log_int")
 _FORMS = "a list of choices, or a range such as ('log', 1e-5, 1e-2); the kinds are " + ", ".join(

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from trainer import ConfigError
-from trainer.config.reading import Statements
+from trainer.config.statements import Statements
 
 CLEAN = """# café
 import os

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from trainer.errors import ConfigError
-from trainer.experiments.jobs import Description
+from trainer.experiments.jobs.job import Description
 from trainer.experiments.records import literal
 
 _GAMMA = [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from absl import logging
 from tqdm import tqdm
 
-from trainer.experiments.jobs import LOG_FILE, Job, Outcome
+from trainer.experiments.jobs.job import LOG_FILE, Job, Outcome
 from trainer.experiments.records import Metrics
 from trainer.system.progress import is_terminal, say
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal, NamedTuple
 
-from trainer.experiments.jobs import LOG_FILE
+from trainer.experiments.jobs.job import LOG_FILE
 from trainer.storage.folder import CONFIG_FILE, METRICS_FILE
 
 _STAGE = ".incoming"

@@ -13,9 +13,9 @@ from optuna.storages import JournalStorage, journal
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from trainer.config.reading import as_text
+from trainer.config.statements import as_text
 from trainer.errors import ConfigError
-from trainer.experiments.spaces import Dimension, TuneSettings
+from trainer.experiments.tune.search_space import Dimension, TuneSettings
 from trainer.system.seeds import derive_seed
 
 FORMAT_VERSION = 1

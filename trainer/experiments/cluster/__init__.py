@@ -1,0 +1,1 @@
+"""Jobs on a Ray cluster, with their folders mirrored on this machine."""
