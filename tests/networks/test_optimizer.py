@@ -62,9 +62,9 @@ def test_following_is_one_operation_that_allocates_nothing():
     target.follow(0.1)
     with torch.profiler.profile() as profile:
         target.follow(0.1)
-    assert [event.name for event in profile.events() if event.name.startswith("aten::")] == [
-        "aten::lerp_"
-    ]
+    names = [event.name for event in profile.events() if event.name.startswith("aten::")]
+    views = ("aten::detach", "aten::as_strided", "aten::split_with_sizes")
+    assert [name for name in names if name not in views] == ["aten::lerp_"]
 
 
 def test_a_loss_from_before_a_step_is_refused():

@@ -24,6 +24,10 @@ class CQL(SAC):
 
     offline: ClassVar[bool] = True
 
+    def build(self) -> None:
+        super().build()
+        self._is_discrete = bool(self.spec.choices)
+
     def critic_loss(self, batch: Batch, alpha: Any) -> tuple[Tensor, Metrics]:
         """Equation 4: SAC's loss + weight × Σᵢ E[log Σₐ exp Qᵢ(s, a) − Qᵢ(s, a in the data)]."""
         bellman_loss, metrics = super().critic_loss(batch, alpha if self.backup_entropy else 0.0)
@@ -38,7 +42,7 @@ class CQL(SAC):
         For Box actions, appendix F's estimate by importance sampling: the log of the mean of
         exp Q(s, a) / p(a), over N actions with p uniform and N with p = π(· | s).
         """
-        if self.spec.choices:
+        if self._is_discrete:
             legal = self.policy.head.packed.legal(obs.get(MASK))
             return masked(self.critic(obs, None), legal).logsumexp(2)
         with torch.no_grad():
@@ -46,13 +50,13 @@ class CQL(SAC):
             shape = self.n_sampled_actions, *policy.mean.shape
             own, log_p, _ = SquashedGaussian(policy.mean.expand(shape), policy.log_std).support()
             uniform = 2 * torch.rand_like(own) - 1
-            log_uniform = torch.full_like(log_p, -self.spec.action_size * math.log(2))
+            log_uniform = torch.full_like(log_p, -own.shape[2] * math.log(2))
             actions, log_p = torch.cat([own, uniform]), torch.cat([log_p, log_uniform]).squeeze(2)
         return (self.critic.of_several(obs, actions) - log_p).logsumexp(1) - math.log(len(actions))
 
     def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, alpha = self.policy(batch.obs), self.temperature() if self.backup_entropy else 0.0
-        if self.spec.choices:
+        if self._is_discrete:
             error = -policy.log_prob(batch.action)
         else:  # A squashed Gaussian's likelihood would measure only the actions at the limits.
             error = (policy.mode() - batch.action).square().mean(1)

@@ -71,6 +71,8 @@ class _LeafReader(nn.Module):
         super().__init__()
         self.leaf, self.space = leaf, encoder_space(leaf, stacked)
         self._order = image_order(leaf, stacked)
+        self._name, self._size, self._shape = leaf.name, int(leaf.size), tuple(self.space.shape)
+        self._pixel_scale = 1 / float(leaf.high.max()) if self._order else 1.0
         self._one_hot = leaf.kind == "discrete" and not isinstance(leaf.space, spaces.MultiBinary)
         if self._one_hot:
             if sum(leaf.counts) > _MAX_ONE_HOT:
@@ -86,13 +88,13 @@ class _LeafReader(nn.Module):
 
     def forward(self, x: Tensor, normalizer: Normalizer) -> Tensor:
         if self._order:
-            x = x.permute(0, *(axis + 1 for axis in self._order)).reshape(-1, *self.space.shape)
-            return x.float() * (1 / float(self.leaf.high.max()))
+            x = x.permute(0, *(axis + 1 for axis in self._order)).reshape(-1, *self._shape)
+            return x.float() * self._pixel_scale
         if self._one_hot:
-            entries = x.reshape(-1, self.leaf.size).long()
-            entries = entries.index_select(1, self.source) if self.leaf.size > 1 else entries
+            entries = x.reshape(-1, self._size).long()
+            entries = entries.index_select(1, self.source) if self._size > 1 else entries
             return (entries == self.options).float()
-        return normalizer(self.leaf.name, x.float())
+        return normalizer(self._name, x.float())
 
 
 class Reader(nn.Module):

@@ -21,8 +21,6 @@ class Target(nn.Module):
         self._own = list(self.network.parameters())
         self._flat = flatten(self._own)
         self._sources = list(source.parameters())
-        self._parts: list[tuple[Tensor, Tensor]] = []
-        self._addresses: list[int] = []
         saved = source.state_dict().keys()
         pairs = zip(self.network.buffers(), source.named_buffers(), strict=True)
         self._followers = [(own, b) for own, (name, b) in pairs if own is not b and name in saved]
@@ -36,12 +34,13 @@ class Target(nn.Module):
     @torch.no_grad()
     def follow(self, tau: float | Tensor) -> None:
         """θ′ ← θ′ + τ (θ − θ′) in place. Buffers, such as batch-norm statistics, are copied."""
-        if (addresses := list(map(Tensor.data_ptr, self._sources))) != self._addresses:
-            sources = runs(self._sources)  # an optimiser may have flattened them since
-            self._parts[:] = zip(self._flat.split([len(s) for s in sources]), sources, strict=True)
-            self._addresses[:] = addresses
-        for own, source in self._parts:
-            own.copy_(source) if isinstance(tau, float) and tau == 1 else own.lerp_(source, tau)
+        sources = runs(self._sources)  # on each call, since a new optimiser moves them
+        parts = self._flat.split_with_sizes([source.numel() for source in sources])
+        for own, source in zip(parts, sources, strict=True):
+            if isinstance(tau, float) and tau == 1:
+                own.copy_(source)
+            else:
+                own.lerp_(source, tau)
         torch.autograd.graph.increment_version(self._own)
         for own, source in self._followers:
             own.copy_(source)

@@ -47,6 +47,7 @@ class Setup:
     clock: Clock = dataclasses.field(default_factory=Clock)
     means: Means = dataclasses.field(default_factory=Means)
     behaviour: Policy | None = None  # what collected the latest rollout, if not the policy itself
+    info_keys: tuple[str, ...] = ()  # the entries of each step's `info` that are stored
 
 
 def _prepare_defaults(cls: type) -> None:

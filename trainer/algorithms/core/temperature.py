@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.envs.spec import MASK, EnvSpec, Obs
+from trainer.envs.spec import MASK, Obs
 from trainer.networks.optimizer import Optimizer
 
 # Of the largest entropy that discrete actions can have. The 0.98 of Christodoulou (2019) keeps
@@ -19,7 +19,8 @@ class Temperature(nn.Module):
         self, policy: Any, ent_coef: Any, initial: float, target_entropy: Any, learning_rate: Any
     ) -> None:
         super().__init__()
-        self._spec: EnvSpec = policy.spec
+        self._action_size = int(policy.spec.action_size)
+        self._action_count = math.prod(policy.spec.choices)
         self._legal = getattr(policy.head.packed, "legal", None)
         self._target = target_entropy
         self._fixed = None if isinstance(ent_coef, str) else ent_coef
@@ -44,7 +45,7 @@ class Temperature(nn.Module):
         if self._target != "auto":
             return self._target
         if self._legal is None:
-            return -float(self._spec.action_size)
+            return -float(self._action_size)
         if MASK not in obs:
-            return _DISCRETE_SHARE * math.log(math.prod(self._spec.choices))
+            return _DISCRETE_SHARE * math.log(self._action_count)
         return _DISCRETE_SHARE * self._legal(obs[MASK]).float().sum(1).log().mean()
