@@ -39,6 +39,19 @@ CASES = {
     "exponentials": lambda x, y: x.exp() + y.abs().log() + y.abs().log1p() + x.expm1(),
     "trigonometry": lambda x, y: x.sin() + y.cos() + x.erf() + (x.tanh() / 2).atanh(),
     "rounding": lambda x, y: x.floor() + y.ceil() + x.sign(),
+    "angles": lambda x, y: x.atan2(y) + x.atan() + (y / 9).asin() + (x / 9).acos() + (y / 4).tan(),
+    "bases": lambda x, y: x.abs().log2() + y.abs().log10() + x.exp2() + x.abs() ** y + y**-2,
+    "logs": lambda x, y: x.relu().xlogy(y.abs()) + x.logaddexp(y),
+    "to_whole": lambda x, y: (x * 3).round() + y.trunc() + x.frac(),
+    "remainders": lambda x, y: x % 0.7 + x.fmod(y) + (y * 9).long() % 4 + x.remainder(y),
+    "quotients": without_gradient(
+        lambda x, y: x // y + (x * 9).long() // 4 + (y * 9).int().div(2, rounding_mode="trunc")
+    ),
+    "not_finite": without_gradient(
+        lambda x, y: (z := x.relu() / y.relu()).nan_to_num(1, 2) + z.isinf() + 2 * z.isfinite()
+    ),
+    "gelus": lambda x, y: F.gelu(x * 2) + F.gelu(y * 2, approximate="tanh"),
+    "other_norms": lambda x, y: sum(x.norm(p, dim=0) for p in (0, 3, 1.5, np.inf, -np.inf)),
     "fused": lambda x, y: x.addcmul(x, y, value=2).addcdiv(x, y.abs() + 1).lerp(y, 0.3),
     "clamps": lambda x, y: x.clamp(-0.5, 0.5) + x.clamp(min=0) + x.clamp(y - 1, y + 1),
     "one_sided": lambda x, y: x.clamp_min(0.1) + y.clamp_max(0.2) + x.clamp(max=0.3),

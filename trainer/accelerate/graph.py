@@ -12,10 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from trainer.accelerate.strides import Shape, dense_strides, memory_order, reshaped_strides, window
+from trainer.accelerate.strides import (
+    Shape,
+    dense_strides,
+    inverse,
+    memory_order,
+    reshaped_strides,
+    window,
+)
 
-BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
-FLOAT32_FUNCTIONS = ("Exp", "Expm1", "Log", "Log1p", "Softplus", "Tanh")
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT64_FUNCTIONS = ("Exp", "Log", "Log2", "Pow", "Sin", "Cos", "Tanh", "Atan2")
+FLOAT32_FUNCTIONS = (*FLOAT64_FUNCTIONS, "Expm1", "Log1p", "Softplus", "Erf")
+_MOST_LIBRARY_CALLS = 256  # elements; for more, torch's float64 functions are the faster
 _FOLDED: dict[str, Any] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
@@ -233,11 +243,13 @@ class Graph:
         """Each distinct element is computed once, and in the shape and order in which operands
         were made if they agree on one, which lets their loops fuse.
         """
-        if op in FLOAT32_FUNCTIONS and dtype != FLOAT32:
-            raise UnsupportedError(f"{op} of {dtype}")
         full = np.broadcast_shapes(*(operand.shape for operand in operands))
         small = [operand.unexpanded() for operand in operands]
         shape = np.broadcast_shapes(*(operand.shape for operand in small))
+        if op in FLOAT32_FUNCTIONS and dtype != FLOAT32:
+            is_few = math.prod(shape) <= _MOST_LIBRARY_CALLS
+            if not (dtype == FLOAT64 and op in FLOAT64_FUNCTIONS and is_few):
+                raise UnsupportedError(f"{op} of {dtype}")
         if op in _FOLDED and dtype.kind == "f" and all(x.base.op == "constant" for x in small):
             with np.errstate(all="ignore"):
                 return self.constant(np.asarray(_FOLDED[op](*(x.data for x in small)))).expand(full)
@@ -256,7 +268,7 @@ class Graph:
         }
         if len(orders) == 1 and (order := orders.pop()) != tuple(range(len(shape))):
             result = self.elementwise(op, [x.permute(order) for x in expanded], dtype)
-            return result.permute(np.argsort(order).tolist()).expand(full)
+            return result.permute(inverse(order)).expand(full)
         return self.node(op, *expanded, shape=shape, dtype=dtype).expand(full)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:

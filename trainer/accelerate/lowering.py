@@ -10,15 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.accelerate.calling import call_in_torch
 from trainer.accelerate.graph import Graph, UnsupportedError, Value
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Call, Recording, View
 from trainer.accelerate.rules import RULES, Site
+from trainer.accelerate.rules.foreach import is_foreach, plain_calls
 from trainer.accelerate.storages import Storages, numpy_type
+from trainer.accelerate.torch_fallback import call_in_torch, targets
 
 # Arguments that say how to allocate a result. The recorded result already shows their effect.
-_ALLOCATION = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out"}
+_ALLOCATION = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+# The rules whose float32 result, once rounded, is torch's bfloat16 result. Torch runs the others.
+_SERVE_BFLOAT16 = set(
+    "_to_copy clone copy neg abs add sub mul div clamp clamp_min clamp_max sqrt sum "
+    "linalg_vector_norm mm bmm addmm baddbmm".split()
+)
+
 _signature = functools.cache(inspect.signature)
 
 
@@ -34,12 +41,16 @@ class Lowered:
         self.result = map_nest(self._read, recording.result)
 
     def _lower(self, call: Call) -> None:
+        if is_foreach(call):
+            for one in plain_calls(call):
+                self._lower(one)
+            return
         args, kwargs = map_nest(self._read, (call.args, call.kwargs))
         try:
-            values = self._by_rule(call, args, kwargs)
+            views, values = leaves(call.result), leaves(self._by_rule(call, args, kwargs))
         except UnsupportedError:
-            values = call_in_torch(self.graph, call, args, kwargs)
-        for view, value in zip(leaves(call.result), leaves(values), strict=True):
+            views, values = targets(call), call_in_torch(self.graph, call, args, kwargs)
+        for view, value in zip(views, values, strict=True):
             if view is not None and value is not None:
                 fits = value.size == math.prod(view.shape)
                 self.storages.write(view, value.reshape(view.shape) if fits else value)
@@ -48,8 +59,11 @@ class Lowered:
         name = call.op.overloadpacket.__name__
         rule = RULES.get(name) or RULES.get(name.removesuffix("_"))
         views = [x for x in leaves((call.result, call.args)) if isinstance(x, View)]
-        if not rule or call.op.namespace != "aten" or any(x.dtype == torch.half for x in views):
+        dtypes = {view.dtype for view in views}
+        if not rule or call.op.namespace != "aten" or torch.half in dtypes:
             raise UnsupportedError(str(call.op))
+        if torch.bfloat16 in dtypes and name.removesuffix("_") not in _SERVE_BFLOAT16:
+            raise UnsupportedError(f"{call.op} of bfloat16")
         site = Site(
             self.graph,
             views[0].shape,
@@ -57,7 +71,8 @@ class Lowered:
             noise=functools.partial(self._noise, views[0]),
             assign=lambda position, value: self.storages.write(call.args[position], value),
         )
-        kwargs = {k: v for k, v in kwargs.items() if k not in _ALLOCATION and v is not None}
+        ignored = _ALLOCATION | {a.name for a in call.op._schema.arguments if a.is_out}
+        kwargs = {k: v for k, v in kwargs.items() if k not in ignored and v is not None}
         try:
             _signature(rule).bind(site, *args, **kwargs)
         except TypeError:

@@ -7,13 +7,16 @@ import math
 import numpy as np
 import torch
 
-from trainer.accelerate.graph import Graph, UnsupportedError, Value
+from trainer.accelerate.graph import FLOAT32, Graph, UnsupportedError, Value
 from trainer.accelerate.recording import Recording, View
 from trainer.accelerate.strides import memory_order
 
 
 @functools.cache
 def numpy_type(dtype: torch.dtype) -> np.dtype:
+    """The type in which a graph holds a tensor. A bfloat16 is a float32 that has been rounded."""
+    if dtype == torch.bfloat16:
+        return FLOAT32
     with contextlib.suppress(TypeError):
         if not dtype.is_complex:
             return torch.empty(0, dtype=dtype).numpy().dtype
@@ -27,6 +30,8 @@ class Storages:
         self._outside = recording.inputs
         self._contents: dict[int, Value] = {}  # in memory order, in any shape
         for number, data in recording.constants.items():
+            if self._memory[number].dtype == torch.bfloat16:
+                raise UnsupportedError("a bfloat16 tensor made from Python data")
             dtype = numpy_type(self._memory[number].dtype)
             self._contents[number] = graph.constant(np.frombuffer(data, dtype))
 
@@ -54,7 +59,10 @@ class Storages:
             return
         axes, total = _moving_axes(view), len(self._memory[view.storage])
         order = axes + [axis for axis in range(len(view.shape)) if axis not in axes]
-        block = value.cast(numpy_type(view.dtype)).expand(view.shape).permute(order)
+        value = value.cast(numpy_type(view.dtype))
+        if view.dtype == torch.bfloat16:
+            value = value.apply("RoundToBfloat16")
+        block = value.expand(view.shape).permute(order)
         if block.size < total or not _is_dense(view, axes):
             old, flat = self._whole(view.storage).reshape([total]), block.reshape([block.size])
             if _is_dense(view, axes):
@@ -69,7 +77,7 @@ class Storages:
                     places,
                     flat,
                     shape=old.shape,
-                    fn=lambda x, at, new: [x.index_put((at,), new)],
+                    call=_Put(),
                     index=0,
                 )
         self._contents[view.storage] = block
@@ -85,6 +93,8 @@ class Storages:
     def _check_type(self, view: View) -> None:
         if view.dtype != self._memory[view.storage].dtype:
             raise UnsupportedError("a view of a tensor as another type")
+        if view.dtype == torch.bfloat16 and view.storage in self._outside:
+            raise UnsupportedError("bfloat16 tensors that outlive the function")
 
 
 def _moving_axes(view: View) -> list[int]:
@@ -104,3 +114,11 @@ def _is_dense(view: View, axes: list[int]) -> bool:
 def _places(view: View, axes: list[int]) -> np.ndarray:
     steps = np.ix_(*(np.arange(view.shape[axis]) * view.stride[axis] for axis in axes))
     return np.asarray(view.offset + sum(steps))
+
+
+class _Put:
+    name = "aten.index_put.default"
+
+    def bind(self, operands, outputs):
+        x, at, new = operands
+        return lambda: outputs[0].copy_(x).index_put_((at,), new)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -51,3 +52,8 @@ def memory_order(strides: Shape) -> Shape:
         sorted(filter(strides.__getitem__, range(len(strides))), key=lambda a: -strides[a])
     )
     return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))
+
+
+def inverse(order: Sequence[int]) -> Shape:
+    """The permutation that undoes `order`."""
+    return tuple(order.index(axis) for axis in range(len(order)))

@@ -84,6 +84,7 @@ def _join_consumers(
     """From the end, each value joins the first step that needs it, so that it is seldom stored."""
     readers: dict[Value, set[Step]] = collections.defaultdict(set)
     steps, step_of = [], {}
+    torch_calls: dict[object, Step] = {}
     for position, value in reversed(list(enumerate(values))):
         if value.op in NOT_COMPUTED or value in same:
             continue
@@ -97,8 +98,13 @@ def _join_consumers(
         ):
             first.values.insert(0, value)
             step = first
+        elif value.op == "Call" and value.attributes["call"] in torch_calls:
+            step = torch_calls[value.attributes["call"]]  # one call makes all of its results
+            step.values.insert(0, value)
         else:
             steps.append(step)
+        if value.op == "Call":
+            torch_calls[value.attributes["call"]] = step
         step_of[value] = step
         for x in value.inputs:
             readers[same.get(x.base, x.base)].add(step)

@@ -144,6 +144,19 @@ class Function:
         self._block = end
         return results
 
+    def rarely(self, condition: Vector, compute: Callable[[], Vector], usual: Vector) -> Vector:
+        """`compute()` in the lanes where `condition` holds, run only if it holds in any."""
+        is_any = self.intrinsic(f"vector.reduce.or.{condition.suffix}", "i1", [condition])
+        is_any = self.intrinsic("expect.i1", "i1", [f"i1 {is_any}", "i1 false"])
+        before, rare, end = self._block, self._name()[1:], self._name()[1:]
+        self._lines += [f"br i1 {is_any}, label %{rare}, label %{end}", f"{rare}:"]
+        self._block = rare
+        mixed = self.emit(f"select {condition}, {compute()}, {usual}")
+        self._lines += [f"br label %{end}", f"{end}:"]
+        choices = f"[{usual.name}, %{before}], [{mixed}, %{self._block}]"
+        self._block = end
+        return self.vector(f"phi {usual.type} {choices}", usual)
+
     def _name(self) -> str:
         self._count += 1
         return f"%r{self._count}"

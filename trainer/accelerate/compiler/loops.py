@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.accelerate.compiler.arithmetic import Arithmetic
+from trainer.accelerate.compiler.functions import Functions
 from trainer.accelerate.compiler.fusion import Step
 from trainer.accelerate.compiler.ir import Function, Kernel, Vector, literal
 from trainer.accelerate.compiler.jit import processor
@@ -73,7 +73,7 @@ class _Writer:
     ) -> None:
         self._step, self._loaded, self._stored, self._last = step, loaded, stored, axes[-1]
         self._f = Function()
-        self._math = Arithmetic(self._f)
+        self._math = Functions(self._f)
         self._reductions = [value for value in step.values if value.op == "Reduce"]
         # Several vectors at once hide the latency of a running total.
         self._lanes = processor().lanes * (4 if step.axes and len(step.values) < 3 else 1)

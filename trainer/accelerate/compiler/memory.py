@@ -56,6 +56,10 @@ class Plan:
     def stored(self, step: Step) -> list[Value]:
         return self._stored[step]
 
+    def original(self, value: Value) -> Value:
+        """The value itself, or for a copy that needs no computing, what it is a copy of."""
+        return self._same.get(value, value)
+
     def array(self, value: Value) -> np.ndarray:
         block, offset, strides = self._place(value)
         return window(block.memory, offset, value.shape, strides)

@@ -10,6 +10,7 @@ import torch
 
 from trainer.accelerate.compiler import jit
 from trainer.accelerate.compiler.fusion import Step
+from trainer.accelerate.compiler.listing import listing
 from trainer.accelerate.compiler.loops import loop_cycles, loop_jobs
 from trainer.accelerate.compiler.matrices import product_jobs, transpose_jobs
 from trainer.accelerate.compiler.memory import Plan
@@ -29,7 +30,6 @@ class Program:
     def __init__(self, graph: Graph, outputs: Mapping[Value, np.ndarray], max_threads: int) -> None:
         self._plan = plan = Plan(graph, outputs)  # it owns memory of which kernels hold addresses
         self._tables: list[np.ndarray] = []
-        self._results: dict[Any, list[Any]] = {}
         cycles = [self._cycles(step) for step in plan.steps]
         most = max_threads if sum(cycles) >= _GRAPH_CYCLES_FOR_THREADS else 1
         stages = [
@@ -66,6 +66,16 @@ class Program:
         finally:
             torch.set_flush_denormal(False)
 
+    @property
+    def torch_calls(self) -> list[str]:
+        """The operators that have no kernel here and are called in torch, once for each call."""
+        firsts = (step.values[0] for step in self._plan.steps)
+        return [value.attributes["call"].name for value in firsts if value.op == "Call"]
+
+    def listing(self) -> str:
+        """The steps in the order in which they run, as text."""
+        return listing(self._plan)
+
     def _cycles(self, step: Step) -> float:
         value = step.values[0]
         if step.shape is not None:
@@ -78,21 +88,12 @@ class Program:
         value, array = step.values[0], self._plan.array
         if step.shape is not None:
             return loop_jobs(step, self._plan.stored(step), array, threads)
-        arrays = [*map(array, value.inputs), array(value)]
-        if value.op != "Call":
-            make: Any = product_jobs if value.op == "MatMul" else transpose_jobs
-            return make(*arrays, threads)
-        *operands, out = map(torch.from_numpy, arrays)
-        fn, index = value.attributes["fn"], value.attributes["index"]
-        is_first, results = fn not in self._results, self._results.setdefault(fn, [])
-
-        def call() -> None:
-            if is_first:  # of the operator's results that the graph needs
-                results[:] = fn(*operands)
-            out.copy_(results[index])
-            results[index] = None
-
-        return call
+        operands = [array(x) for x in value.inputs]
+        if value.op == "Call":
+            results = {x.attributes["index"]: torch.from_numpy(array(x)) for x in step.values}
+            return value.attributes["call"].bind([*map(torch.from_numpy, operands)], results)
+        make: Any = product_jobs if value.op == "MatMul" else transpose_jobs
+        return make(*operands, array(value), threads)
 
     def _words(self, job: Job) -> list[int]:
         words = []

@@ -4,6 +4,7 @@
 from trainer.accelerate.rules import (  # noqa: F401
     convolutions,
     elementwise,
+    functions,
     indexing,
     normalization,
     products,

@@ -1,11 +1,12 @@
 """Arithmetic, comparisons, activations and losses, with their backward operators."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from trainer.accelerate.graph import BOOL, UnsupportedError, Value
+from trainer.accelerate.graph import BOOL, FLOAT32, INT64, Value
 from trainer.accelerate.rules.table import MEAN, NO_REDUCTION, RULES, Site, rule
 
 
@@ -13,19 +14,19 @@ def _operator(op: str) -> Callable[..., Value]:
     return lambda s, x, *others: s.typed(x).apply(op, *others)
 
 
-def _comparison(op: str) -> Callable[..., Value]:
-    def compare(s: Site, x: Value, y: Any) -> Value:
-        other = y.dtype if isinstance(y, Value) else np.dtype(type(y))
+def _common_type(x: Value, y: Any) -> np.dtype:
+    """The type in which torch compares. Among floats, a tensor with axes outranks one without."""
+    if not isinstance(y, Value):
         if x.dtype.kind == "f":
-            wider = isinstance(y, Value) and other.kind == "f" and (y.shape or not x.shape)
-            dtype = max(x.dtype, other) if wider else x.dtype
-        elif other.kind == "f":
-            dtype = other if isinstance(y, Value) else np.dtype(np.float32)
-        else:
-            dtype = np.dtype(np.int64)
-        return x.cast(dtype).apply(op, y, dtype=BOOL)
+            return x.dtype
+        return FLOAT32 if isinstance(y, float) else INT64
+    floats = [value for value in (x, y) if value.dtype.kind == "f"]
+    with_axes = [value for value in floats if value.shape]
+    return max((value.dtype for value in with_axes or floats), default=INT64)
 
-    return compare
+
+def _comparison(op: str) -> Callable[..., Value]:
+    return lambda s, x, y: x.cast(_common_type(x, y)).apply(op, y, dtype=BOOL)
 
 
 def _logical(op: str) -> Callable[..., Value]:
@@ -69,8 +70,6 @@ RULES.update(
     clone=lambda s, x: x,
     _to_copy=lambda s, x: x,
     copy=lambda s, x, source, non_blocking=False: s.typed(source).expand(s.shape),
-    floor=lambda s, x: x.apply("Floor") if x.dtype.kind == "f" else x,
-    ceil=lambda s, x: x.apply("Ceil") if x.dtype.kind == "f" else x,
     reciprocal=lambda s, x: 1 / s.typed(x),
     relu=lambda s, x: x.apply("Max", 0),
     threshold_backward=lambda s, g, x, limit: _at_most(x, limit).where(0, g),
@@ -86,10 +85,10 @@ RULES.update(
     ge=_comparison("GreaterOrEqual"),
     ne=lambda s, x, y: ~RULES["eq"](s, x, y),
     isnan=lambda s, x: ~x.equals(x),
+    isinf=lambda s, x: x.apply("Abs").equals(math.inf) if x.dtype.kind == "f" else s.typed(0),
     sub=lambda s, x, y, alpha=1: s.typed(x) - s.typed(y) * alpha,
     rsub=lambda s, x, y, alpha=1: s.typed(y) - s.typed(x) * alpha,
     mul=lambda s, x, y: s.typed(x).apply("And", y) if s.dtype == BOOL else s.typed(x) * y,
-    div=lambda s, x, y: s.typed(x) / y,
     addcmul=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value * b,
     addcdiv=lambda s, x, a, b, value=1: s.typed(x) + s.typed(a) * value / b,
     rsqrt=lambda s, x: 1 / s.typed(x).apply("Sqrt"),
@@ -119,13 +118,6 @@ RULES.update(
 @rule("add")
 def _add(s: Site, x: Value, y: Any, alpha: float = 1) -> Value:
     return x.apply("Or", y) if s.dtype == BOOL else s.typed(x) + s.typed(y) * alpha
-
-
-@rule("pow")
-def _pow(s: Site, x: Any, exponent: Any) -> Value:
-    if isinstance(exponent, Value) or exponent not in (1, 2):
-        raise UnsupportedError("a power other than a square")
-    return s.typed(x) * (s.typed(x) if exponent == 2 else 1)
 
 
 @rule("clamp")
@@ -158,6 +150,31 @@ def _silu_backward(s: Site, g: Value, x: Value) -> Value:
 def _mish_backward(s: Site, g: Value, x: Value) -> Value:
     tanh = _softplus(x).apply("Tanh")
     return g * (tanh + x * _sigmoid(x) * (1 - tanh * tanh))
+
+
+_CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)  # of GELU's approximation
+
+
+def _gelu_gate(x: Value, approximate: str) -> Value:
+    """The normal distribution's cumulative probability, or its approximation."""
+    if approximate == "tanh":
+        return 0.5 + 0.5 * ((x + x * x * x * _CUBIC) * _TANH_SCALE).apply("Tanh")
+    return 0.5 + 0.5 * (x * math.sqrt(0.5)).apply("Erf")
+
+
+@rule("gelu")
+def _gelu(s: Site, x: Value, approximate: str = "none") -> Value:
+    return x * _gelu_gate(x, approximate)
+
+
+@rule("gelu_backward")
+def _gelu_backward(s: Site, g: Value, x: Value, approximate: str = "none") -> Value:
+    gate = _gelu_gate(x, approximate)
+    if approximate == "tanh":
+        slope = gate * (1 - gate) * (2 * _TANH_SCALE) * (1 + x * x * (3 * _CUBIC))
+    else:
+        slope = (x * x * -0.5).apply("Exp") * (1 / math.sqrt(2 * math.pi))
+    return g * (gate + x * slope)
 
 
 def _reduced(loss: Value, reduction: int) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainer.accelerate.graph import BOOL, UnsupportedError, Value
+from trainer.accelerate.rules.functions import power
 from trainer.accelerate.rules.table import RULES, Site, rule
 
 Axes = int | Sequence[int] | None
@@ -77,9 +78,14 @@ def _deviation(
 
 @rule("linalg_vector_norm")
 def _norm(s: Site, x: Value, order: float = 2, dim: Axes = None, keepdim: bool = False) -> Value:
-    if order not in (1, 2):
-        raise UnsupportedError(f"a norm of order {order}")
-    return total(x.apply("Abs"), dim) if order == 1 else total(x * x, dim).apply("Sqrt")
+    x = s.typed(x)
+    if order == 2:
+        return total(x * x, dim).apply("Sqrt")
+    if order == 0:
+        return total(s.typed(~x.equals(0)), dim)
+    if math.isinf(order):
+        return _extreme("Max" if order > 0 else "Min", x.apply("Abs"), dim)
+    return power(total(power(x.apply("Abs"), order), dim), 1 / order)
 
 
 @rule("logsumexp")
