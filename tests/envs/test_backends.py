@@ -51,7 +51,7 @@ def test_steps_equal_those_of_separate_environments(backend):
                     kinds.add((bool(terminated), truncated))
                     np.testing.assert_array_equal(step.final_obs["observation"][i], obs)
                     finished.append(
-                        (i, returns[i], env.t, {"is_success": float(info["is_success"])})
+                        (i, returns[i], env.t, {"is_success": float(info["is_success"])}, {})
                     )
                     episodes[i], returns[i] = episodes[i] + 1, 0.0
                     obs, _ = env.reset(seed=derive_seed(7, i, episodes[i]))

@@ -8,10 +8,14 @@ import re
 import signal
 import time
 
+import numpy as np
 import pytest
 
+import trainer
 from benchmarks import sealed_ray
+from support.envs import Costly
 from support.runs import metrics, start, survivors
+from trainer.envs.factory import EnvFactory
 
 pytestmark = pytest.mark.skipif(not sealed_ray.is_sealed(), reason="Run it through test_ray.py.")
 
@@ -81,6 +85,17 @@ def test_ray_vec_env_trains_and_resumes_as_dummy_vec_env_does(cluster, cli, conf
         set, zip(*eval((tmp_path / "ray/where").read_text()), strict=True)
     )
     assert len(processes) == len(nodes) == 2 and words == {"here"}
+
+
+def test_ray_vec_env_carries_info(cluster):
+    factory = EnvFactory.resolve(None, Costly, index_kwarg="rank")
+    with trainer.RayVecEnv(factory, 2, cluster.address, n_workers=2) as envs:
+        envs.track_info(["cost"])
+        envs.reset(0)
+        for _ in range(4):
+            step = envs.step(np.zeros(2, int))
+        assert step.info["cost"].tolist() == [0.5, 2]
+        assert step.episodes[0].info_totals == {"cost": 5}
 
 
 def test_a_sweep_over_ray_vec_env_names_an_environment_that_dies(cluster, config, tmp_path):

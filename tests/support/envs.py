@@ -199,6 +199,29 @@ class Faulty(Walk):
         return obs, {"inf_reward": np.inf, "huge_reward": 1e30}.get(self.fault, reward), *rest
 
 
+class Costly(gym.Env):
+    """Step t costs t / 2, and an episode has 3 + rank steps. Environment 1's second may be bad."""
+
+    observation_space, action_space = UNIT, spaces.Discrete(2)
+
+    def __init__(self, rank=0, bad=None):
+        self.rank, self.bad = rank, bad
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, "f"), {"cost": 100.0}
+
+    def step(self, action):
+        self.t += 1
+        info = {"cost": self.t / 2, "parts": {"late": np.bool_(self.t > 2)}}
+        if self.rank == 1 and self.t == 2:
+            if self.bad == "absent":
+                del info["cost"]
+            elif self.bad == "nan":
+                info["cost"] = np.nan
+        return np.zeros(1, "f"), 1.0, self.t == 3 + self.rank, False, info
+
+
 class OldGym(Walk):
     def step(self, action):
         obs, reward, terminated, _, info = super().step(action)

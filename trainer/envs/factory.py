@@ -96,6 +96,11 @@ class EnvFactory:
         return getattr(self.source, "id", None) or getattr(self.source, "__name__", "environment")
 
     @property
+    def is_registered(self) -> bool:
+        """Whether it is chosen by an id in Gymnasium's registry, and not by a class."""
+        return isinstance(self.source, Registration)
+
+    @property
     def is_vector(self) -> bool:
         source: Any = getattr(self.source, "func", self.source)  # through functools.partial
         if inspect.isclass(source):

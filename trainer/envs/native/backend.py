@@ -11,7 +11,12 @@ from trainer.errors import ConfigError
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
 def NativeVecEnv(factory: EnvFactory, n_envs: int) -> VecEnv:
-    """Our own for classic control, ale-py's for Atari, and envpool's for whatever else it has."""
+    """The vector backend that steps a compiled version of the environment.
+
+    That is our own for classic control, ale-py's for Atari, and envpool's for whatever else it has.
+    It draws other episodes than the other backends, and takes no wrappers or arguments of the
+    user's. Choose it with `train_rl.vec_env_class = @NativeVecEnv`.
+    """
     if classic.serves(factory):
         return classic.ClassicControl(factory, n_envs)
     for backend in (AleVector, EnvPool):
@@ -26,5 +31,5 @@ def NativeVecEnv(factory: EnvFactory, n_envs: int) -> VecEnv:
 
 
 def has_native_version(factory: EnvFactory) -> bool:
-    """Envpool is not asked: importing it takes seconds."""
+    """Whether we or ale-py have a compiled version. Importing envpool to ask takes seconds."""
     return classic.serves(factory) or AleVector.serves(factory)

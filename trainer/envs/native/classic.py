@@ -1,11 +1,13 @@
 """The classic-control tasks as one compiled vector step."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from trainer.envs.factory import EnvFactory
+from trainer.envs.info_keys import missing_key
 from trainer.envs.native import physics
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import Episode, Step, VecEnv
@@ -24,24 +26,44 @@ TASKS: dict[str, tuple[int, list[float], list[float]]] = {
 
 
 def serves(factory: EnvFactory) -> bool:
-    plain = not (
-        factory.wrappers or factory.index_kwarg or set(factory.kwargs) - {"max_episode_steps"}
-    )
-    return plain and hasattr(factory.source, "id") and factory.name in TASKS
+    """Whether the factory makes one of the tasks, changed in nothing but its time limit."""
+    if factory.wrappers or factory.index_kwarg or set(factory.kwargs) - {"max_episode_steps"}:
+        return False
+    return factory.is_registered and factory.name in TASKS
 
 
 class ClassicControl(VecEnv):
+    """The vector backend for the `TASKS`. `states` is [env, ...], in Gymnasium's order."""
+
     def __init__(self, factory: EnvFactory, n_envs: int) -> None:
         env, _ = factory.build(0)
-        self.n_envs, self.spec = n_envs, EnvSpec.of(env.observation_space, env.action_space)
-        self._limit = env.spec.max_episode_steps or -1
+        self.n_envs = n_envs
+        self.spec = EnvSpec.of(env.observation_space, env.action_space)
+        time_limit = env.spec.max_episode_steps or -1
         env.close()
+        self._name = factory.name
         self._task, self._centre, self._reach = TASKS[factory.name]
-        self._buffers = b = Buffers(self.spec, n_envs)
+        self._seed = 0
+        self._buffers = Buffers(self.spec, n_envs)
+        self._obs = self._buffers.obs["observation"]
+        self._totals = np.zeros((n_envs, 2))  # each episode's reward and length so far
         self.states = np.zeros((n_envs, len(self._centre)))
-        self._totals, self._obs, self._seed = np.zeros((n_envs, 2)), b.obs["observation"], 0
-        outputs = self._obs, b.reward, b.terminated, b.truncated, self._totals
-        self._arguments = self._task, self._limit, self.states, b.action.reshape(n_envs), *outputs
+        self._arguments = (
+            self._task,
+            time_limit,
+            self.states,
+            self._buffers.action.reshape(n_envs),
+            self._obs,
+            self._buffers.reward,
+            self._buffers.terminated,
+            self._buffers.truncated,
+            self._totals,
+        )
+
+    def track_info(self, keys: Sequence[str]) -> None:
+        """Refuse any key: these tasks have an empty info, as in Gymnasium."""
+        if keys:
+            raise missing_key({}, keys[0], self._name)
 
     def reset(self, seed: int) -> Obs:
         self._seed = seed
@@ -50,22 +72,23 @@ class ClassicControl(VecEnv):
         return self._buffers.obs
 
     def step(self, action: np.ndarray) -> Step:
-        b = self._buffers
-        b.action[...] = action
+        buffers = self._buffers
+        buffers.action[...] = action
         if not physics.step_all(*self._arguments):
-            return b.plain
-        b.final_obs["observation"][...] = self._obs
-        b.episode_reward[...], b.episode_length[...] = self._totals.T
-        step = b.step_with_ends({})
+            return buffers.plain_step
+        buffers.final_obs["observation"][...] = self._obs
+        buffers.episode_reward[...], buffers.episode_length[...] = self._totals.T
+        step = buffers.step_with_ends({})
         for env in step.ended:
-            self._start(env, b.episode_number.item(env) + 1)
+            self._start(env, buffers.episode_number.item(env) + 1)
         return step
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         raise ConfigError(f"Native environments have no '{name}'. Use another --vec_env_class.")
 
     def running_episodes(self) -> list[Episode]:
-        return [Episode(env, r, int(n), {}) for env, (r, n) in enumerate(self._totals.tolist())]
+        totals = enumerate(self._totals.tolist())
+        return [Episode(env, reward, int(length), {}) for env, (reward, length) in totals]
 
     def state_dict(self) -> dict[str, Any]:
         episodes = self._buffers.episode_number.tolist()
@@ -98,5 +121,6 @@ class ClassicControl(VecEnv):
             centre + reach * (derive_seed(seed, i) / 2**30 - 1)
             for i, (centre, reach) in enumerate(zip(self._centre, self._reach, strict=True))
         ]
-        self._buffers.episode_number[env], self._totals[env] = episode, 0
+        self._buffers.episode_number[env] = episode
+        self._totals[env] = 0
         physics.observe(self._task, self.states[env], self._obs[env])

@@ -2,21 +2,24 @@
 
 import importlib.util
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import gin
 import gymnasium as gym
 import numpy as np
 
+from trainer.envs import info_keys
 from trainer.envs.atari import Atari
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector.adapter import Mode, VectorAdapter
 from trainer.envs.vector.base import Step
+from trainer.errors import ConfigError
 from trainer.system.machine import usable_cores
 
 
 class AleVector(VectorAdapter):
-    """Takes its settings from the `Atari` wrapper that it stands in for."""
+    """ale-py's vector environment, with the settings of the `Atari` wrapper that it replaces."""
 
     _stacked = True
 
@@ -25,11 +28,22 @@ class AleVector(VectorAdapter):
         is_game = "game" in getattr(factory.source, "kwargs", {})
         return is_game and not factory.kwargs and [w for w, _ in factory.wrappers] == [Atari]
 
+    def track_info(self, keys: Sequence[str]) -> None:
+        """Refuse any key: at a game's last step, ale-py gives the next game's info."""
+        if keys:
+            raise ConfigError(
+                f"NativeVecEnv cannot track '{keys[0]}' in {self._factory.name}: ale-py's vector "
+                "environment leaves out the info of a game's last step. Use SubprocVecEnv.",
+                info_keys.SETTING,
+            )
+
     def _make(self) -> Any:
         from ale_py.vector_env import AtariVectorEnv
 
         defaults = {k: p.default for k, p in inspect.signature(Atari.__init__).parameters.items()}
-        self._settings = s = defaults | gin.get_bindings(Atari) | self._factory.wrappers[0][1]
+        _, arguments = self._factory.wrappers[0]
+        settings = defaults | gin.get_bindings(Atari) | arguments
+        self._settings = settings
         game = self._factory.source.kwargs  # type: ignore[union-attr]
         env = AtariVectorEnv(
             game["game"],
@@ -38,11 +52,11 @@ class AleVector(VectorAdapter):
             max_num_frames_per_episode=game.get("max_num_frames_per_episode", 108_000),
             repeat_action_probability=game["repeat_action_probability"],
             autoreset_mode=Mode.SAME_STEP,
-            img_height=s["screen_size"],
-            img_width=s["screen_size"],
-            stack_num=s["frame_stack"],
-            frameskip=s["frame_skip"],
-            noop_max=s["noop_max"],
+            img_height=settings["screen_size"],
+            img_width=settings["screen_size"],
+            stack_num=settings["frame_stack"],
+            frameskip=settings["frame_skip"],
+            noop_max=settings["noop_max"],
             reward_clipping=False,  # we report the game's score, and clip afterwards
         )
         self._lives = np.zeros(self.n_envs, int)
@@ -54,35 +68,45 @@ class AleVector(VectorAdapter):
         self._lives = info["lives"].copy()
 
     def step(self, action: np.ndarray) -> Step:
-        step, b = super().step(action), self._buffers
+        step = super().step(action)
+        buffers = self._buffers
         if self._settings["clip_reward"]:
-            np.sign(b.reward, out=b.reward)
+            np.sign(buffers.reward, out=buffers.reward)
         if self._settings["terminal_on_life_loss"] and self._lost.any():
-            b.terminated |= self._lost
-            b.final_obs["observation"][self._lost] = b.obs["observation"][self._lost]
+            buffers.terminated |= self._lost
+            buffers.final_obs["observation"][self._lost] = buffers.obs["observation"][self._lost]
             step = step._replace(ended=sorted([*step.ended, *self._lost.nonzero()[0].tolist()]))
         frames = self._settings["frame_skip"]  # lengths are in frames, as on the other backends
-        return step._replace(episodes=[e._replace(length=e.length * frames) for e in step.episodes])
+        episodes = [episode._replace(length=episode.length * frames) for episode in step.episodes]
+        return step._replace(episodes=episodes)
 
 
 class EnvPool(VectorAdapter):
+    """One of envpool's tasks, as a vector backend."""
+
     @staticmethod
     def serves(factory: EnvFactory) -> bool:
         if factory.wrappers or factory.kwargs or not importlib.util.find_spec("envpool"):
             return False
         import envpool
 
-        return hasattr(factory.source, "id") and factory.name in envpool.list_all_envs()
+        return factory.is_registered and factory.name in envpool.list_all_envs()
 
     def _make(self) -> Any:
-        return self._wrap(_Pool(self._factory.name, self.n_envs))
+        self._pool = _Pool(self._factory.name, self.n_envs)
+        return self._wrap(self._pool)
+
+    def _track(self, info: dict[str, Any], ended: np.ndarray, skipped: list[int]) -> None:
+        super()._track(self._pool.last_info, ended, skipped)
 
 
 class _Pool(gym.vector.VectorEnv):
     """Envpool with resets left to the caller, which costs no step. It is seeded only when made."""
 
     def __init__(self, name: str, n_envs: int) -> None:
-        self._name, self.num_envs = name, n_envs
+        self._name = name
+        self.num_envs = n_envs
+        self.last_info: dict[str, Any] = {}  # kept apart, or its counters would all be logged
         self.metadata = {"autoreset_mode": Mode.DISABLED}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -102,7 +126,7 @@ class _Pool(gym.vector.VectorEnv):
         return self._obs, {}
 
     def step(self, actions: Any) -> Any:
-        self._obs, reward, terminated, truncated, _ = self._pool.step(actions)
+        self._obs, reward, terminated, truncated, self.last_info = self._pool.step(actions)
         return self._obs, reward, terminated, truncated, {}
 
 

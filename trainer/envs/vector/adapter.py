@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from trainer.envs.factory import EnvFactory
+from trainer.envs.info_keys import read_numbers, row_of
 from trainer.envs.layers import Layers
 from trainer.envs.outputs import ValueCheck, numbers_in
 from trainer.envs.spaces import nest_like
@@ -21,7 +22,7 @@ from trainer.envs.spec import (
     pick_leaf,
 )
 from trainer.envs.vector.base import Episode, Step, VecEnv
-from trainer.envs.vector.buffers import Buffers
+from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError
 from trainer.errors import ConfigError
 from trainer.system.seeds import derive_seed
@@ -30,7 +31,7 @@ Mode = gym.vector.AutoresetMode
 
 
 class _RawRewards(gym.vector.VectorWrapper):
-    """Sits under the user's wrappers."""
+    """The innermost wrapper, which keeps a step's rewards from before the user's wrappers."""
 
     def step(self, actions: Any) -> Any:
         result = self.env.step(actions)
@@ -39,43 +40,54 @@ class _RawRewards(gym.vector.VectorWrapper):
 
 
 class VectorAdapter(VecEnv):
-    """In next-step mode, the step that an environment spends on resetting is marked as skipped."""
+    """A Gymnasium vector environment, as a vector backend.
+
+    In next-step mode, the step that an environment spends on resetting is marked as skipped.
+    """
 
     _stacked = False
 
     def __init__(self, factory: EnvFactory, n_envs: int) -> None:
-        self._factory, self.n_envs = factory, n_envs
+        self._factory = factory
+        self.n_envs = n_envs
         self._env: Any = None
         self._resetting: list[int] = []  # those that the next step resets
 
     def reset(self, seed: int) -> Obs:
-        self._seed, self._steps = seed, 0
+        self._seed = seed
+        self._steps = 0
         return self._reset(derive_seed(seed) >> 1)  # the environment adds each one's index
 
     def step(self, action: np.ndarray) -> Step:
-        b, leaves = self._buffers, self.spec.unpack_leaves(action)
+        buffers = self._buffers
+        actions = nest_like(self.spec.action_space, iter(self.spec.unpack_leaves(action)))
         self._steps += 1
         try:
-            obs, reward, terminated, truncated, info = self._env.step(
-                nest_like(self.spec.action_space, iter(leaves))
-            )
-            skipped, self._resetting = self._resetting, []
-            b.reward[...], b.terminated[...] = np.ravel(reward), np.ravel(terminated)
-            b.truncated[...] = np.ravel(truncated).astype(bool) & ~b.terminated
-            if not (finite := np.isfinite(b.reward)).all():
-                raise BadOutputError(
-                    f"environment {finite.argmin()}'s reward is {b.reward[~finite][0]}"
-                )
-            self._totals += np.stack([self._raw.last, np.ones(self.n_envs)], 1)
+            obs, reward, terminated, truncated, info = self._env.step(actions)
+            skipped = self._resetting
+            self._resetting = []
+            buffers.reward[...] = np.ravel(reward)
+            buffers.terminated[...] = np.ravel(terminated)
+            buffers.truncated[...] = np.ravel(truncated).astype(bool) & ~buffers.terminated
+            finite = np.isfinite(buffers.reward)
+            if not finite.all():
+                row = finite.argmin()
+                raise BadOutputError(f"environment {row}'s reward is {buffers.reward[row]}")
+            self._totals[:, 0] += self._raw.last
+            self._totals[:, 1] += 1
             self._totals[skipped] = 0
-            ended = b.terminated | b.truncated
+            ended = buffers.terminated | buffers.truncated
+            if self.info_keys:
+                self._track(info, ended, skipped)
             self._write(obs, info, may_be_last=ended)
-            infos = self._end_episodes(ended, info) if ended.any() else {}
+            last_infos = self._end_episodes(ended, info) if ended.any() else {}
         except BadOutputError as error:
             raise EnvError(
                 f"{self._factory.name} returned a bad value at step {self._steps}: {error}."
             ) from None
-        return b.step_with_ends(infos, skipped) if infos or skipped else b.plain
+        if last_infos or skipped:
+            return buffers.step_with_ends(last_infos, skipped)
+        return buffers.plain_step
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         found = self._layers.find(name)
@@ -87,7 +99,11 @@ class VectorAdapter(VecEnv):
         return fn(self._layers.find, *args)
 
     def running_episodes(self) -> list[Episode]:
-        return [Episode(env, r, int(n), {}) for env, (r, n) in enumerate(self._totals.tolist())]
+        episodes = []
+        for env, (reward, length) in enumerate(self._totals.tolist()):
+            info_totals = {key: totals.item(env) for key, totals in self._info_totals.items()}
+            episodes.append(Episode(env, reward, int(length), {}, info_totals))
+        return episodes
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {
@@ -96,6 +112,7 @@ class VectorAdapter(VecEnv):
         state["layers"] = self.own_states()
         if self._env.unwrapped in self._layers.stateful:
             state["vector"] = self._buffers.obs, self._totals, self._resetting
+            state["info_totals"] = {key: sums.copy() for key, sums in self._info_totals.items()}
         return state
 
     def own_states(self) -> list[Any]:
@@ -105,12 +122,15 @@ class VectorAdapter(VecEnv):
         self._layers.load_states(states)
 
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
-        self._seed, self._steps = state["envs"][0]["seed"], state["envs"][0]["episode"]
+        self._seed = state["envs"][0]["seed"]
+        self._steps = state["envs"][0]["episode"]
         self.load_own_states(state.get("layers", []))
         if "vector" in state and replay:
             obs, self._totals, self._resetting = state["vector"]
             for name, array in obs.items():
                 self._buffers.obs[name][...] = array
+            for key, totals in self._info_totals.items():
+                totals[...] = state.get("info_totals", {}).get(key, 0.0)
             return self._buffers.obs, {}
         cause = "a vector environment without state_dict cannot be replayed"
         causes = dict.fromkeys(range(self.n_envs), cause if replay else "restore_envs is off")
@@ -150,20 +170,18 @@ class VectorAdapter(VecEnv):
     def _reset(self, seed: int) -> Obs:
         env = self._env = self._env or self._make()
         obs, info = env.reset(seed=seed)
-        self.n_envs, self._mode = (
-            env.num_envs,
-            Mode(env.metadata.get("autoreset_mode", Mode.NEXT_STEP)),
-        )
+        self.n_envs = env.num_envs
+        self._mode = Mode(env.metadata.get("autoreset_mode", Mode.NEXT_STEP))
         spec = EnvSpec.of(env.single_observation_space, env.single_action_space, self._stacked)
         self._masks = self._layers.find("action_masks")
         self.spec = spec.with_masks(bool(spec.choices) and (MASK in info or bool(self._masks)))
-        self._buffers = Buffers(self.spec, self.n_envs)
-        self._checks = [
-            ValueCheck(spec.observations, o) for o in (self._buffers.obs, self._buffers.final_obs)
-        ]
+        self._buffers = Buffers(self.spec, self.n_envs, self.info_keys)
+        self._obs_check = ValueCheck(spec.observations, self._buffers.obs)
+        self._final_check = ValueCheck(spec.observations, self._buffers.final_obs)
         for leaf in spec.observations:  # rows that never end must pass the check too
             self._buffers.final_obs[leaf.name][...] = leaf.low if leaf.kind == "discrete" else 0
-        self._totals = np.zeros((self.n_envs, 2))
+        self._totals = np.zeros((self.n_envs, 2))  # each episode's reward and length so far
+        self._info_totals = {key: np.zeros(self.n_envs) for key in self.info_keys}
         self._resetting = []
         try:
             self._write(obs, info, may_be_last=np.zeros(self.n_envs, bool))
@@ -173,13 +191,29 @@ class VectorAdapter(VecEnv):
             ) from None
         return self._buffers.obs
 
+    def _track(self, info: dict[str, Any], ended: np.ndarray, skipped: list[int]) -> None:
+        """Publish the tracked numbers of this step's info, and add them to the episodes'."""
+        stepped = np.ones(self.n_envs, bool)
+        stepped[skipped] = False
+        sources = [(info, stepped)]
+        if self._mode == Mode.SAME_STEP and "final_info" in info:
+            # Where an episode ended, `info` itself is the next episode's reset's.
+            sources = [(info, ~ended), (info["final_info"], ended)]
+        for key, published in self._buffers.info.items():
+            values = np.zeros(self.n_envs)
+            for source, rows in sources:
+                values[rows] = read_numbers(source, key, rows, self._factory.name)
+            published[...] = values
+            self._info_totals[key] += values
+
     def _write(self, obs: Any, info: dict[str, Any], may_be_last: np.ndarray) -> None:
         for leaf in self.spec.observations:
-            target, given = self._buffers.obs[leaf.name], np.asarray(leaf.pick(obs))
+            target = self._buffers.obs[leaf.name]
+            given = np.asarray(leaf.pick(obs))
             if given.shape != target.shape:
                 raise BadOutputError(f"{leaf.name} has shape {given.shape}, not {target.shape}")
             target[...] = given
-        self._check(self._checks[0])
+        self._check(self._obs_check)
         if self.spec.masked:
             masks = self._buffers.obs[MASK]
             masks[...] = self._mask_rows(self._masks() if self._masks else info[MASK])
@@ -192,29 +226,36 @@ class VectorAdapter(VecEnv):
         none = np.zeros(sum(self.spec.choices), bool)
         return [none if mask is None else as_mask(mask, self.spec.choices) for mask in masks]
 
-    def _end_episodes(self, ended: np.ndarray, info: dict[str, Any]) -> dict[int, dict[str, float]]:
-        b, rows = self._buffers, ended.nonzero()[0].tolist()
-        b.episode_reward[...], b.episode_length[...] = self._totals.T
+    def _end_episodes(self, ended: np.ndarray, info: dict[str, Any]) -> LastInfos:
+        """Publish the ends of episodes, and start the next ones as the autoreset mode requires."""
+        buffers = self._buffers
+        rows = ended.nonzero()[0].tolist()
+        buffers.episode_reward[...], buffers.episode_length[...] = self._totals.T
         self._totals[ended] = 0
+        for key, totals in self._info_totals.items():
+            buffers.episode_info[key][...] = totals
+            totals[ended] = 0
         last_info = info.get("final_info", {}) if self._mode == Mode.SAME_STEP else info
-        infos = {row: numbers_in(_row_of(last_info, row)) for row in rows}
-        for name, array in b.obs.items():
-            b.final_obs[name][ended] = array[ended]
+        last_infos = {row: numbers_in(row_of(last_info, row)) for row in rows}
+        for name, array in buffers.obs.items():
+            buffers.final_obs[name][ended] = array[ended]
+
         if self._mode == Mode.SAME_STEP:
             self._write_finals(rows, info["final_obs"], last_info)
         elif self._mode == Mode.NEXT_STEP:
             self._resetting = rows
         else:
             obs, fresh_info = self._env.reset(options={"reset_mask": ended})
-            kept = b.obs[MASK].copy() if self.spec.masked else None
+            kept = buffers.obs[MASK].copy() if self.spec.masked else None
             self._write(obs, fresh_info, may_be_last=~ended)
             if kept is not None:  # the reset's info speaks only of those that were reset
-                b.obs[MASK][~ended] = kept[~ended]
-        return infos
+                buffers.obs[MASK][~ended] = kept[~ended]
+        return last_infos
 
     def _write_finals(self, rows: list[int], finals: Any, info: dict[str, Any]) -> None:
-        """`finals` holds one observation for each environment, or is batched like `obs`."""
-        target, batched = self._buffers.final_obs, isinstance(finals, dict | tuple)
+        """Publish final observations, given one for each environment or batched like `obs`."""
+        target = self._buffers.final_obs
+        batched = isinstance(finals, dict | tuple)
         for row in rows:
             for leaf in self.spec.observations:
                 value = leaf.pick(finals)[row] if batched else pick_leaf(finals[row], leaf)
@@ -222,21 +263,8 @@ class VectorAdapter(VecEnv):
             if self.spec.masked:
                 (mask,) = self._mask_rows([info[MASK][row] if MASK in info else None])
                 target[MASK][row] = mask if allows_an_action(mask, self.spec.choices) else True
-        self._check(self._checks[1])
+        self._check(self._final_check)
 
     def _check(self, check: ValueCheck) -> None:
         if fault := check.fault():
             raise BadOutputError(f"in environment {fault[0]}, {fault[1]}")
-
-
-def _row_of(info: dict[str, Any], row: int) -> dict[str, Any]:
-    """A vector info holds an array for each key, and under '_key' the rows in which it is set."""
-    return {
-        key: _row_of(value, row) if isinstance(value, dict) else value[row]
-        for key, value in info.items()
-        if not str(key).startswith("_")
-        and (
-            isinstance(value, dict) or (isinstance(value, np.ndarray) and value.shape[:1] > (row,))
-        )
-        and (f"_{key}" not in info or info[f"_{key}"][row])
-    }

@@ -1,7 +1,7 @@
 """The interface of every vector backend."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,10 +16,14 @@ class Episode(NamedTuple):
     reward: float
     length: int
     info: dict[str, float]  # the numbers in its last `info`
+    info_totals: Mapping[str, float] = {}  # for each tracked key, the sum over its steps
 
 
 class Step(NamedTuple):
-    """Arrays are [env, ...], and are the backend's own: the next call overwrites them."""
+    """The result of one step of every environment.
+
+    Arrays are [env, ...], and are the backend's own: the next call overwrites them.
+    """
 
     obs: Obs  # where an episode ended, the first observation of the next
     reward: np.ndarray
@@ -29,13 +33,27 @@ class Step(NamedTuple):
     ended: Sequence[int] = ()  # the environments that were terminated or truncated
     episodes: Sequence[Episode] = ()
     skipped: Sequence[int] = ()  # these made no transition, and `obs` starts a new episode
+    info: dict[str, np.ndarray] = {}  # float32, for each tracked key; 0 where skipped  # noqa: RUF012
 
 
 class VecEnv(abc.ABC):
-    """Built as `Backend(factory, n_envs)`. Episode k of environment i has seed f(seed, i, k)."""
+    """A vector backend: several environments that are stepped together.
+
+    It is built as `Backend(factory, n_envs)`. Episode k of environment i has a seed that follows
+    from the run's seed, i and k.
+    """
 
     n_envs: int
     spec: EnvSpec  # known after the first reset, which shows whether there are action masks
+    info_keys: tuple[str, ...] = ()
+
+    def track_info(self, keys: Sequence[str]) -> None:
+        """Carry these numbers from every step's `info`. Call it before the first reset.
+
+        They arrive in `Step.info`, and their sums in `Episode.info_totals`. A key such as 'a/b'
+        also finds `info['a']['b']`.
+        """
+        self.info_keys = tuple(dict.fromkeys(keys))
 
     @abc.abstractmethod
     def reset(self, seed: int) -> Obs:
@@ -50,7 +68,10 @@ class VecEnv(abc.ABC):
         """Call a method of every environment, or read an attribute."""
 
     def with_first(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """`fn(find, *args)`, run beside environment 0. `find(name)` gives its attribute or None."""
+        """Run `fn(find, *args)` in the process of environment 0.
+
+        `find(name)` gives that environment's attribute, or None.
+        """
         return fn(lambda name: None, *args)
 
     @abc.abstractmethod
@@ -59,21 +80,26 @@ class VecEnv(abc.ABC):
 
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """What `restore` needs."""
+        """The state from which `restore` continues, in mid-episode."""
 
     def own_states(self) -> list[Any]:
-        """Only what environments keep from episode to episode, by their `state_dict`."""
+        """The state that environments keep from episode to episode, by their own `state_dict`."""
         return []
 
     def load_own_states(self, states: list[Any]) -> None:
+        """Give the environments what `own_states` returned."""
         return None
 
     @abc.abstractmethod
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
-        """Continue from `state`. Also returns those that start a new episode instead, and why."""
+        """Continue from `state`, and return the observations.
+
+        Also returns the environments that start a new episode instead, each with the reason.
+        """
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the environments, and end any workers."""
 
     def __enter__(self) -> Self:
         return self

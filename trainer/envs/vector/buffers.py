@@ -1,76 +1,125 @@
 """The arrays through which actions go in and results come out, in one block of memory."""
 
 import math
+import mmap
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import Episode, Step
 
+LastInfos = dict[int, dict[str, float]]  # by environment, the numbers in an episode's last info
 _ALIGNMENT = 64
 
 
 class Buffers:
-    def __init__(self, spec: EnvSpec, n_envs: int, memory: Any = None) -> None:
-        """With no `memory`, the block is private to this process."""
-        self._memory: Any = (
-            np.zeros(self.size(spec, n_envs), np.uint8) if memory is None else memory
+    """The [env, ...] arrays of one vector step. Without `memory`, no other process shares them."""
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        n_envs: int,
+        info_keys: Sequence[str] = (),
+        memory: mmap.mmap | None = None,
+    ) -> None:
+        size = self.size(spec, n_envs, info_keys)
+        self._bytes = (
+            np.zeros(size, np.uint8) if memory is None else np.frombuffer(memory, np.uint8)
         )
-        arrays, offset = {}, 0
-        for name, (shape, dtype) in _layout(spec).items():
-            arrays[name] = np.ndarray((n_envs, *shape), dtype, self._memory, offset)
+        arrays = {}
+        offset = 0
+        for name, (shape, dtype) in _layout(spec, info_keys).items():
+            arrays[name] = np.ndarray((n_envs, *shape), dtype, self._bytes, offset)
             offset += _aligned(arrays[name].nbytes)
+
         leaves = spec.observation_layout()
+        self.action = arrays["action"]
         self.obs = {name: arrays[f"obs/{name}"] for name in leaves}
+        self.reward = arrays["reward"]
+        self.terminated = arrays["terminated"]
+        self.truncated = arrays["truncated"]
+        self.info = {key: arrays[f"info/{key}"] for key in info_keys}
+
+        # These are written only where an episode ends.
         self.final_obs = {name: arrays[f"final/{name}"] for name in leaves}
-        self.action, self.reward = arrays["action"], arrays["reward"]
-        self.terminated, self.truncated = arrays["terminated"], arrays["truncated"]
-        self.episode_reward, self.episode_length = (
-            arrays["episode_reward"],
-            arrays["episode_length"],
-        )
+        self.episode_reward = arrays["episode_reward"]
+        self.episode_length = arrays["episode_length"]
+        self.episode_info = {key: arrays[f"episode_info/{key}"] for key in info_keys}
+
         self.episode_number = arrays["episode_number"]  # kept here to outlive a worker
         self.busy = arrays["busy"]  # set while an environment runs, to name one that hangs or dies
-        self.plain = Step(self.obs, self.reward, self.terminated, self.truncated, self.final_obs)
+        self.plain_step = self._step()  # the result of every step in which no episode ends
 
     @staticmethod
-    def size(spec: EnvSpec, n_envs: int) -> int:
-        sizes = (
-            math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in _layout(spec).values()
+    def size(spec: EnvSpec, n_envs: int, info_keys: Sequence[str]) -> int:
+        """The bytes of the block."""
+        return sum(
+            _aligned(n_envs * math.prod(shape) * np.dtype(dtype).itemsize)
+            for shape, dtype in _layout(spec, info_keys).values()
         )
-        return sum(_aligned(size * n_envs) for size in sizes)
 
     def clear(self) -> None:
-        np.frombuffer(self._memory, np.uint8).fill(0)
+        self._bytes.fill(0)
 
     def copy_from(self, other: "Buffers") -> None:
-        memoryview(self._memory)[:] = memoryview(other._memory)
+        self._bytes[:] = other._bytes
 
-    def step_with_ends(
-        self, infos: dict[int, dict[str, float]], skipped: Sequence[int] = ()
-    ) -> Step:
-        """The step now in the arrays. An episode length of 0 means that only a wrapper ended it."""
+    def step_with_ends(self, last_infos: LastInfos, skipped: Sequence[int] = ()) -> Step:
+        """The step now in the arrays, with the episodes that it ended."""
         ended = (self.terminated | self.truncated).nonzero()[0].tolist()
-        episodes = [
-            Episode(env, self.episode_reward.item(env), length, infos.get(env, {}))
-            for env in ended
-            if (length := self.episode_length.item(env))
-        ]
-        return Step(*self.plain[:5], ended, episodes, skipped)
+        episodes = []
+        for env in ended:
+            length = self.episode_length.item(env)
+            if length == 0:  # only a wrapper ended it, and the game underneath goes on
+                continue
+            reward = self.episode_reward.item(env)
+            info_totals = {}
+            for key, totals in self.episode_info.items():
+                info_totals[key] = totals.item(env)
+            episodes.append(Episode(env, reward, length, last_infos.get(env, {}), info_totals))
+        return self._step(ended, episodes, skipped)
+
+    def _step(
+        self,
+        ended: Sequence[int] = (),
+        episodes: Sequence[Episode] = (),
+        skipped: Sequence[int] = (),
+    ) -> Step:
+        return Step(
+            self.obs,
+            self.reward,
+            self.terminated,
+            self.truncated,
+            self.final_obs,
+            ended,
+            episodes,
+            skipped,
+            self.info,
+        )
 
 
-def _layout(spec: EnvSpec) -> dict[str, tuple[tuple[int, ...], Any]]:
+def _layout(
+    spec: EnvSpec, info_keys: Sequence[str]
+) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
+    """The shape and dtype of one environment's row of each array."""
     leaves = spec.observation_layout().items()
     return {
-        **{f"{kind}/{name}": layout for kind in ("obs", "final") for name, layout in leaves},
+        **{f"obs/{name}": layout for name, layout in leaves},
+        **{f"final/{name}": layout for name, layout in leaves},
         "action": spec.action_layout(),
-        **dict.fromkeys(["reward", "episode_reward"], ((), np.float64)),
-        **dict.fromkeys(["terminated", "truncated", "busy"], ((), bool)),
-        **dict.fromkeys(["episode_length", "episode_number"], ((), np.int64)),
+        "reward": ((), np.float64),
+        "episode_reward": ((), np.float64),
+        "terminated": ((), bool),
+        "truncated": ((), bool),
+        "busy": ((), bool),
+        "episode_length": ((), np.int64),
+        "episode_number": ((), np.int64),
+        **{f"info/{key}": ((), np.float32) for key in info_keys},
+        **{f"episode_info/{key}": ((), np.float64) for key in info_keys},
     }
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT

@@ -1,21 +1,26 @@
 """Neighbouring environments that one thread or process steps in turn."""
 
 import contextlib
+import random
 import traceback
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from absl import logging
 
 from trainer.envs.factory import EnvFactory
 from trainer.envs.outputs import ValueCheck
 from trainer.envs.spec import BadOutputError
 from trainer.envs.vector.base import Episode
-from trainer.envs.vector.buffers import Buffers
+from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.slot import Slot
 from trainer.errors import ConfigError, RunError
+from trainer.system.seeds import GLOBALS, derive_seed
 
-Infos = dict[int, dict[str, float]]  # of the environments whose episodes ended
+# What a backend asks of a group, wherever it runs: a method of `Group`, or a function whose first
+# argument is one. It is called as `task(group, *args)`, and reaches a worker by its name.
+GroupTask = Callable[..., Any]
 
 
 class EnvError(RunError):
@@ -23,15 +28,25 @@ class EnvError(RunError):
 
 
 class Group:
-    """Every error that leaves it names the environment and holds its traceback as text."""
+    """Neighbouring environments, stepped in turn.
 
-    def __init__(self, factory: EnvFactory) -> None:
+    Every error that leaves it names the environment, and holds its traceback as text.
+    """
+
+    def __init__(self, factory: EnvFactory, owns_process: bool = False) -> None:
         self._factory = factory
+        self._owns_process = owns_process
         self.slots: list[Slot] = []
         self._flags_are_set = False
 
-    def build(self, indices: range) -> None:
+    def load(self) -> None:
+        """Do the imports that building needs."""
         self._factory.load()
+
+    def build(self, indices: range) -> None:
+        """Build those of these environments that it does not have yet."""
+        self.indices = indices
+        self.load()
         for index in indices[len(self.slots) :]:
             try:
                 self.slots.append(Slot(self._factory, index))
@@ -40,13 +55,21 @@ class Group:
 
     def begin(self, seed: int, episodes: list[int]) -> list[dict[str, Any]]:
         """Start these episodes, and describe each environment's spec."""
+        if self._owns_process:
+            # Forked workers would otherwise all draw the same numbers from the global generators.
+            own_seed = derive_seed(seed, GLOBALS, self.indices.start, sum(episodes))
+            random.seed(own_seed)
+            np.random.seed(own_seed)
         return self._each(
             lambda slot: slot.begin(seed, episodes[slot.index]).description, "in reset"
         )
 
     def attach(self, buffers: Buffers) -> None:
-        rows = slice(self.slots[0].index, self.slots[-1].index + 1)
-        self._spec, self._actions = self.slots[0].spec, buffers.action[rows]
+        """Use these buffers from now on, and write into them any episodes that `begin` started."""
+        self.buffers = buffers
+        rows = slice(self.indices.start, self.indices.stop)
+        self._spec = self.slots[0].spec
+        self._actions = buffers.action[rows]
         self._action_bytes = self._actions[:1].nbytes
         self._flags = buffers.terminated[rows], buffers.truncated[rows]
         self._flags_are_set = True
@@ -56,12 +79,16 @@ class Group:
         self._each(lambda slot: slot.attach(buffers), "in reset")
         self._check_values()
 
-    def step(self) -> Infos:
+    def step(self) -> LastInfos:
+        """Take the actions in the buffers. The result has an entry for each episode that ended."""
         if self._flags_are_set:
             self._flags[0].fill(False)
             self._flags[1].fill(False)
-        infos, busy = {}, self._busy
-        packed, size, start = self._actions.tobytes(), self._action_bytes, 0
+        infos = {}
+        busy = self._busy
+        packed = self._actions.tobytes()
+        size = self._action_bytes
+        start = 0
         # Not strict: an array's iterator ends by raising an error, which costs a microsecond.
         for slot, action in zip(self.slots, self._spec.unpack(self._actions), strict=False):
             slot.journal.add_action(packed[start : start + size])
@@ -85,7 +112,7 @@ class Group:
         return self._each(lambda slot: None if slot.index else fn(slot.find, *args), "in a call")[0]
 
     def running_episodes(self) -> list[Episode]:
-        return [Episode(slot.index, *slot.totals(), {}) for slot in self.slots]
+        return [slot.running_episode() for slot in self.slots]
 
     def state_dict(self) -> list[dict[str, Any]]:
         return self._each(Slot.state_dict, "in state_dict")
@@ -94,7 +121,10 @@ class Group:
         return self._each(Slot.own_state, "in state_dict")
 
     def load_own_states(self, states: list[Any]) -> None:
-        self._each(lambda s: s.load_own_state(states[s.index % len(states)]), "in load_state_dict")
+        def load(slot: Slot) -> None:
+            slot.load_own_state(states[slot.index % len(states)])
+
+        self._each(load, "in load_state_dict")
 
     def restore(self, states: list[dict[str, Any]], replay: bool) -> list[str | None]:
         return self._each(lambda slot: slot.restore(states[slot.index], replay), "while resuming")
@@ -119,7 +149,9 @@ class Group:
 
     def _check_values(self) -> None:
         if fault := self._check.fault():
-            slot, error = self.slots[fault[0]], BadOutputError(fault[1])
+            row, problem = fault
+            slot = self.slots[row]
+            error = BadOutputError(problem)
             raise self._explained(error, slot.index, _position(slot, error))
 
     def _explained(self, error: Exception, index: int, when: str) -> Exception:

@@ -24,7 +24,7 @@ def warm_up(start_method: str = DEFAULT_START_METHOD) -> None:
     if start_method == "forkserver":
         from multiprocessing import forkserver
 
-        forkserver.set_forkserver_preload(["trainer.envs.vector.server"])
+        forkserver.set_forkserver_preload(["trainer.envs.vector.fork_server"])
         with _launch_conditions(run_main=False):
             forkserver.ensure_running()
 

@@ -17,10 +17,10 @@ from trainer.config import parcels
 from trainer.config.setting_types import Count, Positive, checked
 from trainer.envs.factory import EnvFactory
 from trainer.envs.spec import Obs
-from trainer.envs.vector import ray_cluster
+from trainer.envs.vector import ray_cluster, ray_worker, remote
 from trainer.envs.vector.base import Step
-from trainer.envs.vector.buffers import Buffers
-from trainer.envs.vector.group import EnvError, Infos
+from trainer.envs.vector.buffers import Buffers, LastInfos
+from trainer.envs.vector.group import EnvError, Group, GroupTask
 from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
 from trainer.envs.vector.ray_code import own_modules
 from trainer.envs.vector.ray_worker import Rows, Worker
@@ -41,7 +41,16 @@ _QUIET_SECONDS = 30.0  # of waiting for workers, before saying so
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
 class RayVecEnv(GroupedVecEnv):
-    """For environments whose steps cost more than a trip over the network."""
+    """The vector backend that spreads environments over a running Ray cluster.
+
+    It suits environments whose steps cost more than a trip over the network.
+
+    Args:
+        address: The cluster's HOST:PORT. None uses an open connection, or else `RAY_ADDRESS`.
+        n_workers: The number of actors. None is one for each free CPU, up to `n_envs`.
+        timeout: The seconds allowed for one step, or None for no limit.
+        worker_options: Ray's options for each actor, such as `{'num_gpus': 0.25}`.
+    """
 
     @checked
     def __init__(
@@ -54,7 +63,8 @@ class RayVecEnv(GroupedVecEnv):
         worker_options: dict | None = None,
     ) -> None:
         super().__init__(factory, n_envs)
-        self._timeout, self._cleanup = timeout, contextlib.ExitStack()
+        self._timeout = timeout
+        self._cleanup = contextlib.ExitStack()
         self._workers: list[Any] = []
         parcel = _pack(factory)
         self._ray = self._cleanup.enter_context(_connection(address, factory))
@@ -63,14 +73,15 @@ class RayVecEnv(GroupedVecEnv):
             count = min(n_workers or max(math.ceil(free), 1), n_envs)
             # At most half of what is free: evaluation's workers take turns on the same cores.
             share = {"num_cpus": math.floor(min(free / count, 1) * 50) / 100}
-            self._indices = [
-                range(n * n_envs // count, (n + 1) * n_envs // count) for n in range(count)
+            self._indices = remote.split_envs(n_envs, count)
+            self._start_workers(count, parcel, _OPTIONS | share | (worker_options or {}))
+            building = [
+                _request(worker, Group.build, indices)
+                for worker, indices in zip(self._workers, self._indices, strict=True)
             ]
-            self._start_workers(count, _OPTIONS | share | (worker_options or {}))
-            requests = (_request("build", parcel, indices) for indices in self._indices)
-            building = [w.handle.remote(r) for w, r in zip(self._workers, requests, strict=True)]
             patience = min(_QUIET_SECONDS, timeout or _QUIET_SECONDS)
-            if late := self._ray.wait(building, num_returns=count, timeout=patience)[1]:
+            _, late = self._ray.wait(building, num_returns=count, timeout=patience)
+            if late:
                 logging.info("Waiting for %d Ray workers to find room and build.", len(late))
             self._results(building, timeout)
         except BaseException:
@@ -83,14 +94,16 @@ class RayVecEnv(GroupedVecEnv):
 
     def step(self, action: np.ndarray) -> Step:
         self._buffers.action[...] = action
-        pairs = zip(self._workers, self._rows, strict=True)
-        stepping = [worker.step.remote(rows.action.tobytes()) for worker, rows in pairs]
+        stepping = [
+            _request(worker, ray_worker.step, rows.action.tobytes())
+            for worker, rows in zip(self._workers, self._rows, strict=True)
+        ]
         replies = self._results(stepping, self._timeout)
-        infos: Infos = {}
+        infos: LastInfos = {}
         for rows, (parts, ended) in zip(self._rows, replies, strict=True):
             rows.write(parts)
             infos |= ended
-        return self._buffers.step_with_ends(infos) if infos else self._buffers.plain
+        return self._buffers.step_with_ends(infos) if infos else self._buffers.plain_step
 
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         restored = super().restore(state, replay)
@@ -101,33 +114,32 @@ class RayVecEnv(GroupedVecEnv):
         workers, self._workers = self._workers, []
         with self._cleanup:
             if workers and self._ray.is_initialized():
-                closing = [worker.handle.remote(_request("close")) for worker in workers]
+                closing = [_request(worker, Group.close) for worker in workers]
                 self._ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
                 for worker in workers:
                     self._ray.kill(worker)
 
-    def _start_workers(self, count: int, options: dict[str, Any]) -> None:
+    def _start_workers(self, count: int, parcel: parcels.Parcel, options: dict[str, Any]) -> None:
         try:
             actor = self._ray.remote(**options)(Worker)
         except (TypeError, ValueError) as error:
             setting = "RayVecEnv.worker_options"
             raise ConfigError(f"{setting}: {error}", setting) from None
-        self._workers = [actor.remote() for _ in range(count)]
+        self._workers = [actor.remote(parcel) for _ in range(count)]
 
-    def _on_groups(self, method: str, *args: Any) -> list[Any]:
-        request = _request(method, *args)
-        timeout = None if method == "restore" else self._timeout  # which replays whole episodes
-        return self._results([worker.handle.remote(request) for worker in self._workers], timeout)
+    def _on_groups(self, task: GroupTask, *args: Any) -> list[Any]:
+        replies = [_request(worker, task, *args) for worker in self._workers]
+        return self._results(replies, remote.time_allowed(task, self._timeout))
 
     def _attach(self) -> Buffers:
-        buffers = Buffers(self.spec, self.n_envs)
+        buffers = Buffers(self.spec, self.n_envs, self.info_keys)
         self._rows = [Rows(buffers, indices) for indices in self._indices]
-        self._on_groups("attach", self.spec.description)
+        self._on_groups(ray_worker.attach, self.spec.description, self.info_keys)
         self._fetch()
         return buffers
 
     def _fetch(self) -> None:
-        for rows, parts in zip(self._rows, self._on_groups("read"), strict=True):
+        for rows, parts in zip(self._rows, self._on_groups(ray_worker.read), strict=True):
             rows.write(parts)
 
     def _results(self, replies: list[Any], timeout: float | None) -> list[Any]:
@@ -141,27 +153,29 @@ class RayVecEnv(GroupedVecEnv):
         return results
 
     def _explained(self, replies: list[Any], error: Exception) -> EnvError:
-        who, what = "An environment", f"was lost with its Ray worker:\n{error}"
+        who = "An environment"
+        what = f"was lost with its Ray worker:\n{error}"
         if isinstance(error, self._ray.exceptions.GetTimeoutError):
             what = f"did not answer within {self._timeout:g} s (RayVecEnv.timeout)."
-        for (first, *rest), reply in zip(self._indices, replies, strict=True):
+        for indices, reply in zip(self._indices, replies, strict=True):
             try:
                 self._ray.get(reply, timeout=0)
             except self._ray.exceptions.RayError as own:
                 if type(own) is type(error):
-                    who = f"One of environments {first} to {rest[-1]}" if rest else ""
-                    who = who or f"Environment {first}"
+                    who = remote.name_suspects(indices)
                     break
         return EnvError(f"{who} ({self._factory.name}) {what}")
 
 
-def _request(method: str, *args: Any) -> bytes:
-    return cloudpickle.dumps((method, args))
+def _request(worker: Any, task: GroupTask, *args: Any) -> Any:
+    """Ask an actor to perform a task. Returns Ray's reference to the reply."""
+    return worker.handle.remote(cloudpickle.dumps((task, args)))
 
 
 def _pack(factory: EnvFactory) -> parcels.Parcel:
     try:
-        if not (parcel := parcels.pack(factory)).needs_main:
+        parcel = parcels.pack(factory)
+        if not parcel.needs_main:
             return parcel
         reason = "a configurable is defined in the main script, and not in a module"
     except Exception as error:  # pickling runs the user's code, which may raise anything
@@ -171,7 +185,7 @@ def _pack(factory: EnvFactory) -> parcels.Parcel:
 
 @contextlib.contextmanager
 def _connection(address: str | None, factory: EnvFactory) -> Iterator[Any]:
-    """One that is open already is used: the training environments', or the caller's own."""
+    """Ray, connected. An open connection is used: the training environments', or the caller's."""
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         yield ray
     elif address := address or os.environ.get("RAY_ADDRESS"):

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainer.envs import suites
 from trainer.envs.factory import OLD_GYM_ADVICE, EnvFactory, as_reward
+from trainer.envs.info_keys import read_number
 from trainer.envs.journal import MAX_REPLAY_STEPS, Journal
 from trainer.envs.layers import Layers
 from trainer.envs.outputs import ValueCheck, numbers_in
@@ -20,6 +21,7 @@ from trainer.envs.spec import (
     as_mask,
     pick_leaf,
 )
+from trainer.envs.vector.base import Episode
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.wrappers import is_frame_stack
 from trainer.errors import ConfigError
@@ -27,8 +29,12 @@ from trainer.system.seeds import derive_seed
 
 
 class Slot:
+    """One environment, which writes its results into row `index` of the buffers."""
+
     def __init__(self, factory: EnvFactory, index: int) -> None:
-        self.index, self._name = index, factory.name
+        self.index = index
+        self._name = factory.name
+        self._who = f"Environment {index} ({factory.name})"
         self.env, self._raw = factory.build(index)
         self._layers = Layers(self.env)
         self._mask_owner: Any = None
@@ -38,12 +44,17 @@ class Slot:
             suites.true_observation_space(self.env), self.env.action_space, stacked
         )
         self.journal = Journal(*self.spec.action_layout())
-        self.episode, self.length, self._reward, self._seed = 0, 0, 0.0, 0
+        self._seed = 0
+        self.episode = 0
+        self.length = 0
+        self._reward = 0.0
+        self._info_totals: dict[str, float] = {}  # like the journal, since the last true reset
         self._first: tuple[Any, Any] | None = None  # a reset's result that is not yet published
 
     def begin(self, seed: int, episode: int = 0) -> EnvSpec:
         """Reset, before there are buffers to write to. The first `info` completes the spec."""
-        self._seed, self.episode = seed, episode
+        self._seed = seed
+        self.episode = episode
         self._first = self._reset()
         self._mask_owner = self._layers.owner("action_masks")
         masked = self._mask_owner is not None or MASK in self._first[1]
@@ -51,7 +62,10 @@ class Slot:
         return self.spec
 
     def attach(self, buffers: Buffers) -> None:
-        self._buffers, row = buffers, slice(self.index, self.index + 1)
+        """Write into these buffers from now on, starting with what `begin` left unpublished."""
+        self._buffers = buffers
+        self._info = buffers.info
+        row = slice(self.index, self.index + 1)
         self._obs = {name: array[self.index, ...] for name, array in buffers.obs.items()}
         self._final = {name: array[self.index, ...] for name, array in buffers.final_obs.items()}
         finals = {name: array[row] for name, array in buffers.final_obs.items()}
@@ -63,7 +77,7 @@ class Slot:
             self._first = None
 
     def step(self, action: Any) -> dict[str, float] | None:
-        """Returns None, or where the episode ended the numbers in its last `info`."""
+        """Take one action. Returns None, or the numbers in `info` if the episode ended."""
         result = self.env.step(action)
         if len(result) != 5:
             raise ConfigError(f"{self._name}.step returns {len(result)} values. {OLD_GYM_ADVICE}")
@@ -75,6 +89,8 @@ class Slot:
             raise BadOutputError(f"the reward is {reward}")
         self._buffers.reward[self.index] = reward
         self._reward += reward
+        if self._info:
+            self._track(info)
         if terminated or truncated:
             return self._end_episode(obs, bool(terminated), info)
         row = self._whole_obs
@@ -85,6 +101,7 @@ class Slot:
         return None
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a method of the environment or of a wrapper, or read an attribute."""
         if self._layers.owner(name) is None:
             raise AttributeError(f"{self._name} has no method or attribute '{name}'")
         found = self.find(name)
@@ -97,15 +114,17 @@ class Slot:
             self._untracked_call = name
         return result
 
-    def totals(self) -> tuple[float, int]:
-        """The episode's reward and length so far, from under any wrappers."""
-        return (self._raw.reward, self._raw.length) if self._raw else (self._reward, self.length)
+    def running_episode(self) -> Episode:
+        """The episode's totals so far. Its reward and length are from under any wrappers."""
+        info_totals = {key: self._info_totals.get(key, 0.0) for key in self._info}
+        return Episode(self.index, *self._totals(), {}, info_totals)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "seed": self._seed,
             "episode": self.episode,
             "totals": (self._reward, self.length),
+            "info_totals": dict(self._info_totals),
             "journal": self.journal.state_dict(),
             "untracked_call": self._untracked_call,
             "own": self.own_state(),
@@ -113,8 +132,9 @@ class Slot:
         }
 
     def restore(self, state: dict[str, Any], replay: bool) -> str | None:
-        """Returns None if it is back in its episode, or else why it has started a new one."""
-        self._seed, self.episode = state["seed"], state["episode"]
+        """Replay the episode of `state`. If that fails, start a new one and return the reason."""
+        self._seed = state["seed"]
+        self.episode = state["episode"]
         self._buffers.episode_number[self.index] = self.episode
         if not replay:
             cause = "restore_envs is off"
@@ -127,6 +147,7 @@ class Slot:
         else:
             self.journal.load_state_dict(state["journal"])
             self._reward, self.length = state["totals"]
+            self._info_totals = dict(state.get("info_totals", {}))
             same = self._replay() == self._reward and all(
                 np.array_equal(row, state["obs"][name]) for name, row in self._obs.items()
             )
@@ -139,40 +160,68 @@ class Slot:
         return cause or None
 
     def _replay(self) -> float | None:
-        """The reward since the last reset, or None if the episode took another course."""
-        ended, total = False, 0.0
+        """Replay the journal. Returns the reward since the last reset, or None if it ends early."""
+        ended = False
+        total = 0.0
         for kind, data in self.journal.entries():
             if kind == "state":
                 self.load_own_state(data)
             elif kind == "reset":
-                (obs, info), ended, total = self.env.reset(seed=data), False, 0.0
+                obs, info = self.env.reset(seed=data)
+                ended = False
+                total = 0.0
                 self._write(obs, info, self._obs)
             elif ended:  # earlier than it did the first time
                 return None
             elif kind == "action":
-                obs, reward, *flags, info = self.env.step(self.spec.unpack(data)[0])
-                ended, total = any(flags), total + as_reward(reward)
+                obs, reward, terminated, truncated, info = self.env.step(self.spec.unpack(data)[0])
+                ended = bool(terminated or truncated)
+                total += as_reward(reward)
                 self._write(obs, info, self._obs, last=ended)
         return total
 
+    def _track(self, info: Any) -> None:
+        """Publish the tracked numbers of this step's info, and add them to the episode's."""
+        for key, values in self._info.items():
+            value = read_number(info, key, self._who)
+            values[self.index] = value
+            self._info_totals[key] = self._info_totals.get(key, 0.0) + value
+
+    def _totals(self) -> tuple[float, int]:
+        """The episode's reward and length so far, from under any wrappers."""
+        if self._raw is None:
+            return self._reward, self.length
+        return self._raw.reward, self._raw.length
+
     def _end_episode(self, obs: Any, terminated: bool, info: Any) -> dict[str, float]:
-        buffers, row, raw = self._buffers, self.index, self._raw
+        """Publish the episode's end and start the next. Returns the numbers in its last info."""
+        buffers = self._buffers
+        row = self.index
         self._write(obs, info, self._final, last=True)
         if fault := self._check_final.fault():
             raise BadOutputError(fault[1])
-        (buffers.terminated if terminated else buffers.truncated)[row] = True
-        totals, resets, last_numbers = self.totals(), raw and raw.resets, numbers_in(info)
+        if terminated:
+            buffers.terminated[row] = True
+        else:
+            buffers.truncated[row] = True
+        buffers.episode_reward[row], buffers.episode_length[row] = self._totals()
+        for key, totals in buffers.episode_info.items():
+            totals[row] = self._info_totals[key]
+        last_numbers = numbers_in(info)
+
         self.episode += 1
         self._start_episode(*self._reset())
-        # A wrapper may end an episode, at a lost life say, and let the game underneath go on.
-        goes_on = raw is not None and raw.resets == resets
-        buffers.episode_reward[row], buffers.episode_length[row] = (0, 0) if goes_on else totals
+        if self._game_goes_on:
+            buffers.episode_length[row] = 0
         return last_numbers
 
     def _reset(self) -> tuple[Any, Any]:
+        """Reset the environment with its episode's seed, and return the observation and info."""
         seed = derive_seed(self._seed, self.index, self.episode)
-        own_state, resets = self._layers.states(), self._raw and self._raw.resets
-        self._reward, self.length = 0.0, 0
+        own_state = self._layers.states()
+        resets_before = self._raw.resets if self._raw else 0
+        self._reward = 0.0
+        self.length = 0
         try:
             result = self.env.reset(seed=seed)
         except TypeError:
@@ -182,8 +231,11 @@ class Slot:
             raise ConfigError(f"{self._name}.reset takes no seed. {OLD_GYM_ADVICE}") from None
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ConfigError(f"{self._name}.reset returns no info dict. {OLD_GYM_ADVICE}")
-        if self._raw is None or self._raw.resets != resets:
+        # A wrapper may end an episode, at a lost life say, and let the game underneath go on.
+        self._game_goes_on = self._raw is not None and self._raw.resets == resets_before
+        if not self._game_goes_on:
             self.journal.clear()
+            self._info_totals = {}
         if self._layers.stateful:
             self.journal.add_event("state", own_state)
         self.journal.add_event("reset", seed)
@@ -206,10 +258,12 @@ class Slot:
             raise BadOutputError(f"step gives info['{MASK}'], so reset must give it too")
 
     def _mask(self, info: Any, last: bool) -> np.ndarray | bool:
-        given = (
-            (info or {}).get(MASK) if self._mask_owner is None else self._mask_owner.action_masks
-        )
-        given = given() if callable(given) else given
+        if self._mask_owner is None:
+            given = (info or {}).get(MASK)
+        else:
+            given = self._mask_owner.action_masks
+        if callable(given):
+            given = given()
         mask = None if given is None else as_mask(given, self.spec.choices)
         if mask is not None and allows_an_action(mask, self.spec.choices):
             return mask

@@ -4,6 +4,7 @@ import math
 import multiprocessing.util
 import os
 import time
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import gin
@@ -13,10 +14,11 @@ from absl import logging
 from trainer.config import parcels
 from trainer.config.setting_types import Count, CountOrZero, Positive, checked
 from trainer.envs.factory import EnvFactory
-from trainer.envs.vector import processes, shared_memory
+from trainer.envs.vector import processes, remote, shared_memory
+from trainer.envs.vector import worker as worker_tasks
 from trainer.envs.vector.base import Step
-from trainer.envs.vector.buffers import Buffers
-from trainer.envs.vector.group import EnvError, Infos
+from trainer.envs.vector.buffers import Buffers, LastInfos
+from trainer.envs.vector.group import EnvError, Group, GroupTask
 from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
 from trainer.envs.vector.worker_handle import WorkerHandle, WorkerLostError
 from trainer.errors import ConfigError
@@ -32,7 +34,17 @@ _MAX_WAITING_WORKERS = 128
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
 class SubprocVecEnv(GroupedVecEnv):
-    """The default backend. The constructor starts the building, and `reset` waits for it."""
+    """The default vector backend: environments in worker processes, behind shared memory.
+
+    The constructor starts building the environments, and `reset` waits for them.
+
+    Args:
+        n_workers: The number of processes. None times a spare copy of environment 0, and takes
+            one for each core if it computes, and one for each environment if it waits.
+        timeout: The seconds allowed for one step, or None for no limit.
+        max_restarts: How often a worker that raises, dies or times out is rebuilt.
+        start_method: How workers start. None is 'forkserver' on Linux, and 'spawn' elsewhere.
+    """
 
     @checked
     def __init__(
@@ -45,7 +57,8 @@ class SubprocVecEnv(GroupedVecEnv):
         start_method: Literal["forkserver", "spawn"] | None = None,
     ) -> None:
         super().__init__(factory, n_envs)
-        self._timeout, self._restarts_left = timeout, max_restarts
+        self._timeout = timeout
+        self._restarts_left = max_restarts
         self._start_method = start_method or processes.DEFAULT_START_METHOD
         self._parcel = _pack(factory)
         self._workers: list[WorkerHandle] = []
@@ -60,12 +73,14 @@ class SubprocVecEnv(GroupedVecEnv):
             count = min(n_workers or self._choose_worker_count(), n_envs)
             while len(self._workers) < count:
                 self._workers.append(self._launch())
-            for number, worker in enumerate(self._workers):
-                worker.indices = range(number * n_envs // count, (number + 1) * n_envs // count)
+            for worker, indices in zip(
+                self._workers, remote.split_envs(n_envs, count), strict=True
+            ):
+                worker.indices = indices
             for worker in reversed(self._workers):
                 if worker is not self._slow or len(worker.indices) > 1:
                     self._finish(worker)
-                    worker.request("build", worker.indices)
+                    worker.request(Group.build, worker.indices)
         except BaseException:
             self.close()
             raise
@@ -78,7 +93,7 @@ class SubprocVecEnv(GroupedVecEnv):
         self._buffers.action[...] = action
         for worker in self._workers:
             worker.request_step()
-        infos: Infos | None = None
+        infos: LastInfos | None = None
         failed = []
         for worker in self._workers:
             try:
@@ -89,7 +104,7 @@ class SubprocVecEnv(GroupedVecEnv):
                 failed.append(worker)
         if failed:
             return self._step_after_restarts(failed, infos or {})
-        return self._buffers.plain if infos is None else self._buffers.step_with_ends(infos)
+        return self._buffers.plain_step if infos is None else self._buffers.step_with_ends(infos)
 
     def close(self) -> None:
         self._close()
@@ -99,10 +114,11 @@ class SubprocVecEnv(GroupedVecEnv):
         if self.n_envs == 1:
             return 1
         many = max(_MAX_WAITING_WORKERS, usable_cores())
-        self._workers.append(first := self._launch())
+        first = self._launch()
+        self._workers.append(first)
         first.indices = range(1)
         self._finish(first)
-        first.request("build", range(1))
+        first.request(Group.build, range(1))
         try:
             if not first.wait(_SLOW_BUILD_SECONDS):
                 self._slow = first
@@ -110,7 +126,7 @@ class SubprocVecEnv(GroupedVecEnv):
             first.read()
         except WorkerLostError as error:
             raise self._explained(error, first) from None
-        first.request("probe")
+        first.request(worker_tasks.probe)
         try:
             if first.wait(_PROBE_SECONDS):
                 wall, cpu = first.read()
@@ -126,7 +142,7 @@ class SubprocVecEnv(GroupedVecEnv):
 
     def _launch(self) -> WorkerHandle:
         worker = WorkerHandle(self._parcel, self._start_method)
-        worker.request("load")
+        worker.request(Group.load)
         return worker
 
     def _finish(self, worker: WorkerHandle, timeout: float | None = None) -> Any:
@@ -136,40 +152,49 @@ class SubprocVecEnv(GroupedVecEnv):
         except WorkerLostError as error:
             raise self._explained(error, worker) from None
 
-    def _on_groups(self, method: str, *args: Any) -> list[Any]:
+    def _on_groups(self, task: GroupTask, *args: Any) -> list[Any]:
         for worker in self._workers:
             self._finish(worker)
         for worker in self._workers:
-            worker.request(method, *args)
-        timeout = None if method == "restore" else self._timeout  # which replays whole episodes
+            worker.request(task, *args)
+        timeout = remote.time_allowed(task, self._timeout)
         return [self._finish(worker, timeout) for worker in self._workers]
 
     def _attach(self) -> Buffers:
-        """Later resets keep the block: a new one has a name for a moment, which a kill leaves."""
+        """Attach the workers to a block of shared memory.
+
+        Later resets keep the block: a new one has a name for a moment, which a kill would leave
+        behind.
+        """
         if self._attached != self.spec.description:
             return self._move_to_new_block()
         self._buffers.clear()
-        self._on_groups("attach_again")
+        self._on_groups(worker_tasks.attach_again)
         return self._buffers
 
     def _move_to_new_block(self, old: Buffers | None = None) -> Buffers:
         self._attached = None
-        path = shared_memory.create(Buffers.size(self.spec, self.n_envs))
+        path = shared_memory.create(Buffers.size(self.spec, self.n_envs, self.info_keys))
         self._paths.append(path)
-        buffers = Buffers(self.spec, self.n_envs, shared_memory.attach(path))
+        buffers = Buffers(self.spec, self.n_envs, self.info_keys, shared_memory.attach(path))
         if old is not None:
             buffers.copy_from(old)
-        self._on_groups("attach", path, self.spec.description, self.n_envs)
+        self._on_groups(
+            worker_tasks.attach, path, self.spec.description, self.n_envs, self.info_keys
+        )
         self._paths[:] = [path for path in self._paths if not shared_memory.unlink(path)]
+        self._buffers = buffers
         self._attached = self.spec.description
         self._spread_workers()
         return buffers
 
     def _spread_workers(self) -> None:
-        """With a worker for each core, the trainer is one process too many. All of them spin
-        between short steps, so the system sees no reason to part two workers that share a core.
+        """Hold each worker to a core, if they fill the cores and their steps are short.
 
-        It comes after the first reset, so that what the environments have started is left free.
+        The trainer is then one process too many. All of them spin between short steps, so the
+        system sees no reason to part two workers that share a core.
+
+        This comes after the first reset, so that what the environments have started is left free.
         """
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         if len(cores) == self.n_workers and self._work < _PINNED_SHARE_SECONDS * len(cores):
@@ -179,10 +204,10 @@ class SubprocVecEnv(GroupedVecEnv):
     def _explained(self, error: Exception, worker: WorkerHandle) -> EnvError:
         if isinstance(error, EnvError):
             return error
-        buffers = getattr(self, "_buffers", None)
-        busy = [index for index in worker.indices if buffers and buffers.busy[index]]
-        first, *rest = busy or worker.indices or [0]
-        who = f"One of environments {first} to {rest[-1]}" if rest else f"Environment {first}"
+        suspects: Sequence[int] = worker.indices or [0]
+        if self._attached is not None:
+            suspects = [index for index in suspects if self._buffers.busy[index]] or suspects
+        who = remote.name_suspects(suspects)
         return EnvError(f"{who} ({self._factory.name}) {error}.")
 
     def _spend_restart(self, error: EnvError) -> None:
@@ -196,26 +221,29 @@ class SubprocVecEnv(GroupedVecEnv):
             self._restarts_left,
         )
 
-    def _step_after_restarts(self, failed: list[WorkerHandle], infos: Infos) -> Step:
-        old, skipped = self._buffers, [index for worker in failed for index in worker.indices]
+    def _step_after_restarts(self, failed: list[WorkerHandle], infos: LastInfos) -> Step:
+        old = self._buffers
+        skipped = [index for worker in failed for index in worker.indices]
         for worker in failed:
             self._replace(worker, (old.episode_number + 1).tolist())
-        for array in (old.reward, old.terminated, old.truncated, old.busy):
+        for array in (old.reward, old.terminated, old.truncated, old.busy, *old.info.values()):
             array[skipped] = 0
         # The block's name is gone, so the new workers cannot attach to it: all move to a new one.
-        self._buffers = self._move_to_new_block(old)
+        self._move_to_new_block(old)
         return self._buffers.step_with_ends(infos, skipped)
 
     def _replace(self, worker: WorkerHandle, episodes: list[int]) -> None:
-        place, indices = self._workers.index(worker), worker.indices
+        place = self._workers.index(worker)
+        indices = worker.indices
         while True:
             _close([self._workers[place]], [])
             worker = self._workers[place] = self._launch()
             worker.indices = indices
             try:
-                for request in (("build", indices), ("begin", self._seed, episodes)):
-                    self._finish(worker)
-                    worker.request(*request)
+                self._finish(worker)
+                worker.request(Group.build, indices)
+                self._finish(worker)
+                worker.request(Group.begin, self._seed, episodes)
                 self._finish(worker, self._timeout)
                 return
             except EnvError as error:

@@ -13,7 +13,9 @@ import signal
 import statistics
 import threading
 import time
-import traceback
+from collections.abc import MutableSequence, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Semaphore
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,9 @@ from trainer.config.parcels import Parcel
 from trainer.envs.spec import MASK, EnvSpec
 from trainer.envs.vector import shared_memory
 from trainer.envs.vector.buffers import Buffers
-from trainer.envs.vector.group import EnvError, Group
+from trainer.envs.vector.group import Group
 from trainer.envs.vector.handoff import Waiter
-from trainer.errors import ConfigError, RunError
-from trainer.system.seeds import GLOBALS, derive_seed
+from trainer.envs.vector.remote import GroupHost, portable_error
 
 REQUEST, REPLY = 0, 1  # places in a worker's flags
 STEP, MESSAGE, STEP_WITH_ENDS = 0, 1, 2  # their values
@@ -34,31 +35,35 @@ _PROBE_STEPS = 5
 
 
 def serve(
-    parcel: Parcel, environment: dict[str, str], pipe: Any, flags: Any, go: Any, done: Any
+    parcel: Parcel,
+    environment: dict[str, str],
+    pipe: Connection,
+    flags: MutableSequence[int],
+    go: Semaphore,
+    done: Semaphore,
 ) -> None:
+    """A worker's main function: answer requests until told to close, or until the trainer dies."""
     _detach(environment)
     orphaned = threading.Event()
     threading.Thread(target=_watch_trainer, args=(orphaned, go), daemon=True).start()
-    service, waiter = _Service(parcel), Waiter(go)
+    host = GroupHost(parcel)
+    waiter = Waiter(go)
     try:
         while waiter.wait() and not orphaned.is_set():
-            reply: Any = None
+            reply = None
             try:
                 if flags[REQUEST] == STEP:
-                    infos = service.group.step()
-                    flags[REPLY] = STEP_WITH_ENDS if infos else STEP
-                    reply = pickle.dumps(infos) if infos and any(infos.values()) else None
+                    last_infos = host.group.step()
+                    flags[REPLY] = STEP_WITH_ENDS if last_infos else STEP
+                    if last_infos and any(last_infos.values()):
+                        reply = pickle.dumps(last_infos)
                 else:
-                    method, args = pipe.recv()
-                    if method == "close":
+                    task, args = pipe.recv()
+                    if task is Group.close:
                         break
-                    reply = pickle.dumps(service.handle(method, args))
-            except ConfigError as error:
-                reply = pickle.dumps(ConfigError(error.message, error.setting))
-            except RunError as error:
-                reply = pickle.dumps(EnvError(error.message))
-            except Exception:
-                reply = pickle.dumps(EnvError(f"A worker failed:\n{traceback.format_exc()}"))
+                    reply = pickle.dumps(host.perform(task, args))
+            except Exception as error:
+                reply = pickle.dumps(portable_error(error))
             if reply is not None:
                 flags[REPLY] = MESSAGE
             done.release()  # first, because a large message is sent only as it is read
@@ -67,63 +72,49 @@ def serve(
     except OSError:  # the trainer is gone
         orphaned.set()
     finally:
-        service.close()
+        host.close()
         if orphaned.is_set():
             _exit_with_children()
 
 
-class _Service:
-    group: Group
-
-    def __init__(self, parcel: Parcel) -> None:
-        self._parcel = parcel
-
-    def handle(self, method: str, args: tuple[Any, ...]) -> Any:
-        return getattr(self if hasattr(self, method) else self.group, method)(*args)
-
-    def load(self) -> None:
-        factory = self._parcel.open()
-        self.group = Group(factory)
-        factory.load()
-
-    def begin(self, seed: int, episodes: list[int]) -> Any:
-        # Forked workers would otherwise all draw the same numbers from the global generators.
-        own_seed = derive_seed(seed, GLOBALS, self.group.slots[0].index, sum(episodes))
-        random.seed(own_seed)
-        np.random.seed(own_seed)
-        return self.group.begin(seed, episodes)
-
-    def attach(self, path: str, description: dict[str, Any], n_envs: int) -> None:
-        self._buffers = Buffers(EnvSpec(description), n_envs, shared_memory.attach(path))
-        self.attach_again()
-
-    def attach_again(self) -> None:
-        self.group.attach(self._buffers)
-
-    def probe(self) -> tuple[float, float]:
-        """The wall and CPU seconds of a step of environment 0, which is then thrown away."""
-        walls, cpus = [], []
-        try:
-            self.group.begin(0, [0])
-            spec = self.group.slots[0].spec
-            self.group.attach(buffers := Buffers(spec, 1))
-            for _ in range(_PROBE_STEPS):
-                buffers.action[0] = _quiet_action(spec, buffers)
-                wall, cpu = time.perf_counter(), time.process_time()
-                self.group.step()
-                walls.append(time.perf_counter() - wall)
-                cpus.append(time.process_time() - cpu)
-        finally:
-            self.group.close()
-        return statistics.median(walls), statistics.median(cpus)
-
-    def close(self) -> None:
-        if hasattr(self, "group"):
-            self.group.close()
+def attach(
+    group: Group, path: str, description: dict[str, Any], n_envs: int, info_keys: Sequence[str]
+) -> None:
+    """The task that attaches a group to the block of shared memory at `path`."""
+    group.attach(Buffers(EnvSpec(description), n_envs, info_keys, shared_memory.attach(path)))
 
 
-def _quiet_action(spec: EnvSpec, buffers: Buffers) -> Any:
-    """Zero where the limits allow it, and the first legal option of each discrete entry."""
+def attach_again(group: Group) -> None:
+    """The task that writes a later reset into the block that the group has."""
+    group.attach(group.buffers)
+
+
+def probe(group: Group) -> tuple[float, float]:
+    """The task that times a step of environment 0, and throws that environment away.
+
+    Returns the wall and the CPU seconds.
+    """
+    wall_times = []
+    cpu_times = []
+    try:
+        group.begin(0, [0])
+        spec = group.slots[0].spec
+        buffers = Buffers(spec, 1)
+        group.attach(buffers)
+        for _ in range(_PROBE_STEPS):
+            buffers.action[0] = _quiet_action(spec, buffers)
+            wall_start = time.perf_counter()
+            cpu_start = time.process_time()
+            group.step()
+            wall_times.append(time.perf_counter() - wall_start)
+            cpu_times.append(time.process_time() - cpu_start)
+    finally:
+        group.close()
+    return statistics.median(wall_times), statistics.median(cpu_times)
+
+
+def _quiet_action(spec: EnvSpec, buffers: Buffers) -> np.ndarray:
+    """A harmless action: zero where the limits allow it, and each entry's first legal option."""
     mask = buffers.obs[MASK][0] if spec.masked else np.ones(sum(spec.choices), bool)
     firsts = (part.argmax() for part in np.split(mask, np.cumsum(spec.choices)[:-1]))
     entries: list[Any] = []
@@ -148,7 +139,7 @@ def _detach(environment: dict[str, str]) -> None:
     np.random.seed()
 
 
-def _watch_trainer(orphaned: threading.Event, go: Any) -> None:
+def _watch_trainer(orphaned: threading.Event, go: Semaphore) -> None:
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
     orphaned.set()
     go.release()

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.config.parcels import Parcel
 from trainer.envs.vector import processes, worker
+from trainer.envs.vector.group import Group, GroupTask
 from trainer.envs.vector.handoff import Waiter
 
 _POLL_SECONDS = 0.1
@@ -19,14 +20,19 @@ class WorkerLostError(Exception):
 
 
 class WorkerHandle:
+    """Starts a worker process, and exchanges one request and one reply with it at a time."""
+
     def __init__(self, parcel: Parcel, start_method: str) -> None:
         context: Any = multiprocessing.get_context(start_method)
         self.indices = range(0)
         self._pipe, other_end = context.Pipe()
         shared_flags = context.RawArray("b", 2)
         self._flags = memoryview(shared_flags).cast("B")
-        self._named: Any = (go := context.Semaphore(0)), (done := context.Semaphore(0))
-        self._go, self._done = go.release, Waiter(done)
+        go = context.Semaphore(0)
+        done = context.Semaphore(0)
+        self._named = [go, done]  # Their names live while these objects do.
+        self._go = go.release
+        self._done = Waiter(done)
         arguments = parcel, processes.worker_environment(), other_end, shared_flags, go, done
         self._process = processes.start(start_method, worker.serve, arguments, parcel.needs_main)
         other_end.close()
@@ -37,15 +43,15 @@ class WorkerHandle:
         self.is_busy = True
         self._go()
 
-    def request(self, method: str, *args: Any) -> None:
+    def request(self, task: GroupTask, *args: Any) -> None:
         self._flags[worker.REQUEST] = worker.MESSAGE
         self.is_busy = True
         self._go()
         with contextlib.suppress(OSError):  # if it has died, `wait` says so
-            self._pipe.send((method, args))
+            self._pipe.send((task, args))
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether the reply came in time."""
+        """Wait for the reply, and return whether it came in time."""
         if self._done.wait(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)):
             return True
         started = time.monotonic() - _POLL_SECONDS
@@ -58,7 +64,9 @@ class WorkerHandle:
 
     def read(self) -> Any:
         """The reply that `wait` saw. For a step: None, or the infos if any episode ended."""
-        self.is_busy, self._named = False, None  # it has attached, so the names can go
+        self.is_busy = False
+        if self._named:
+            self._named = []  # it has attached, so the names can go
         kind = self._flags[worker.REPLY]
         if kind != worker.MESSAGE:
             return None if kind == worker.STEP else {}
@@ -71,12 +79,13 @@ class WorkerHandle:
         return reply
 
     def result(self, timeout: float | None = None) -> Any:
+        """Wait for the reply, and read it."""
         if not self.wait(timeout):
             raise WorkerLostError(f"did not answer within {timeout:g} s (SubprocVecEnv.timeout)")
         return self.read()
 
     def pin(self, core: int) -> None:
-        """Its main thread."""
+        """Hold the worker's main thread to one core."""
         with contextlib.suppress(OSError):  # it is only faster so
             os.sched_setaffinity(self._process.pid, {core})
 
@@ -85,7 +94,7 @@ class WorkerHandle:
             with contextlib.suppress(Exception):  # a failure now changes nothing
                 self.result(_POLL_SECONDS)
         if not self.is_busy:
-            self.request("close")
+            self.request(Group.close)
         else:
             self.kill()
 
@@ -94,7 +103,7 @@ class WorkerHandle:
         self.kill()
 
     def kill(self) -> None:
-        """With whatever it started, such as a simulator."""
+        """Kill the worker, and whatever it started, such as a simulator."""
         with contextlib.suppress(AttributeError, OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
@@ -104,9 +113,6 @@ class WorkerHandle:
     def _cause_of_death(self) -> str:
         self._process.join(1)
         code = self._process.exitcode or 0
-        how = (
-            f"was killed by {signal.Signals(-code).name}"
-            if code < 0
-            else f"exited with status {code}"
-        )
-        return f"died: its worker process {how}"
+        if code < 0:
+            return f"died: its worker process was killed by {signal.Signals(-code).name}"
+        return f"died: its worker process exited with status {code}"
