@@ -109,6 +109,23 @@ CASES = {
     "index": lambda x, y: (
         x[torch.arange(4), INDEX] + y[:, INDEX - 3] + x[INDEX.clamp(max=3)][:, :4]
     ),
+    "by_slices": lambda x, y: (
+        x.index_add(1, INDEX, y[:, :4], alpha=2)
+        + y.index_copy(1, INDEX[1:], x[:, :3])
+        + x.index_fill(1, INDEX - 3, 2.0)
+    ),
+    "put": lambda x, y: x.t().index_put((INDEX,), y[:, :4], True) + y.take(INDEX - 9),
+    "scatter_reduce": without_gradient(
+        lambda x, y: x.scatter_reduce(1, INDEX.expand(4, 4), y, "amax")
+    ),
+    "rearranged": lambda x, y: x.roll((1, -2), (0, 1)) + y.roll(5) + x.tril(1) + y.triu(-1),
+    "padding": lambda x, y: F.pad(x, (1, -2, 0, 3), value=2) + F.pad(y.t(), (0, 1, 2, -1)),
+    "running": without_gradient(lambda x, y: x.cumprod(0) + (y > 0).cumsum(1)),
+    "moments": lambda x, y: sum(torch.var_mean(x, 0)) + sum(torch.std_mean(y)),
+    "averages": lambda x, y: (
+        F.avg_pool2d(x.view(1, 2, 3, 4), 2) + F.adaptive_avg_pool2d(y.view(1, 2, 3, 4), (1, 2))
+    ),
+    "attention": lambda x, y: F.scaled_dot_product_attention(x, y, y, x[:, :4] > 0.5),
     "one_hot": lambda x, y: x * F.one_hot(INDEX, 6),
     "embedding": lambda x, y: F.embedding(INDEX, x.t(), padding_idx=0),
     "in_place": in_place,

@@ -93,9 +93,12 @@ class Value:
     def dense(self) -> Value:
         if self.is_dense:
             return self
-        return self.graph.node(
-            "Transposed" if self.is_transposed else "Copy", self, shape=self.shape
-        )
+        return self.copy()
+
+    def copy(self) -> Value:
+        """The same elements, as all of a dense array."""
+        op = "Transposed" if self.is_transposed else "Copy"
+        return self.graph.node(op, self, shape=self.shape)
 
     @property
     def is_transposed(self) -> bool:
@@ -155,7 +158,39 @@ class Value:
             return self
         if not self.size:
             return self.graph.value(0, self.dtype).expand(shape)
+        order = memory_order(self.strides)
+        if order != tuple(range(len(order))):  # walk it as it lies in memory
+            moved = [order.index(axis) for axis in axes]
+            return self.permute(order).reduce(op, moved).permute(inverse(order))
         return self.graph.node("Reduce", self, shape=shape, by=op)
+
+    def checked(self, size: int, wraps: bool, operator: str) -> Value:
+        """These indices into an axis of `size`. One that is out of range stops the program, with
+        an error that names `operator`. With `wraps`, a negative one counts from the end.
+        """
+        distinct = self.unexpanded().cast(INT64)
+        known = distinct.data
+        if known is not None and ((known >= (-size if wraps else 0)) & (known < size)).all():
+            return self.graph.constant(np.where(known < 0, known + size, known)).expand(self.shape)
+        attributes: Any = {"size": size, "wraps": wraps, "operator": operator}
+        check = self.graph.node("Check", distinct.dense(), shape=distinct.shape, **attributes)
+        return check.expand(self.shape)
+
+    def scatter(
+        self, new: Value, start: int, strides: Shape, offsets: Value | None = None, by: str = "Set"
+    ) -> Value:
+        """A dense copy with `new` written into it, or combined `by` an operator with what is there.
+
+        An element goes to `start`, plus its position by `strides`, plus its entry of `offsets`.
+        The copy is not made if nothing reads this value afterwards.
+        """
+        if not new.size:
+            return self
+        operands = [new] if offsets is None else [new, offsets]
+        operands = [x.copy() if x.base is self.base else x for x in operands]
+        target = self.graph.own_copy(self)
+        attributes: Any = {"start": start, "strides": strides, "by": by}
+        return self.graph.node("Scatter", target, *operands, shape=self.shape, **attributes)
 
     def where(self, if_true: Any, if_false: Any) -> Value:
         dtype = (if_true if isinstance(if_true, Value) else if_false).dtype
@@ -288,8 +323,8 @@ class Graph:
         return self._intern(object(), "Copy", (source,), {}, value.shape, value.dtype)
 
     def needed(self, outputs: Sequence[Value]) -> list[Value]:
-        """What `outputs` depend on, each value after its inputs."""
-        live = set(outputs)
+        """What `outputs` and the checks of indices depend on, each value after its inputs."""
+        live = {*outputs, *(value for value in self._values.values() if value.op == "Check")}
         for value in reversed(self._values.values()):
             if value in live:
                 live.update(value.inputs)

@@ -64,10 +64,14 @@ class Lowered:
             raise UnsupportedError(str(call.op))
         if torch.bfloat16 in dtypes and name.removesuffix("_") not in _SERVE_BFLOAT16:
             raise UnsupportedError(f"{call.op} of bfloat16")
+        is_in_place = name.endswith("_") and self.storages.is_window(views[0], args[0])
+        replace = functools.partial(self.storages.replace, views[0].storage)
         site = Site(
             self.graph,
             views[0].shape,
             numpy_type(views[0].dtype),
+            operator=f"aten.{name}",
+            replace_storage=replace if is_in_place else None,
             noise=functools.partial(self._noise, views[0]),
             assign=lambda position, value: self.storages.write(call.args[position], value),
         )

@@ -1,15 +1,30 @@
 """What each storage holds at a point in the graph, and reads and writes through views."""
 
+import collections
 import contextlib
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from trainer.accelerate.graph import FLOAT32, Graph, UnsupportedError, Value
 from trainer.accelerate.recording import Recording, View
 from trainer.accelerate.strides import memory_order
+
+_ANYWHERE = np.zeros(1, np.uint8)
+_REMEMBERED_PATCHES = 4  # of each storage
+_LARGE = 4096  # elements of an array that is not worth copying whole
+
+
+class _Patch(NamedTuple):
+    """A write to a part of a storage."""
+
+    view: View
+    value: Value
+    before: Value  # the storage's contents
 
 
 @functools.cache
@@ -24,11 +39,14 @@ def numpy_type(dtype: torch.dtype) -> np.dtype:
 
 
 class Storages:
+    """The contents of each of a recording's storages, as its calls are lowered one by one."""
+
     def __init__(self, graph: Graph, recording: Recording) -> None:
         self._graph = graph
         self._memory = recording.memory
         self._outside = recording.inputs
         self._contents: dict[int, Value] = {}  # in memory order, in any shape
+        self._patches: dict[int, list[_Patch]] = collections.defaultdict(list)
         for number, data in recording.constants.items():
             if self._memory[number].dtype == torch.bfloat16:
                 raise UnsupportedError("a bfloat16 tensor made from Python data")
@@ -39,48 +57,59 @@ class Storages:
         """The new contents of the storages that outlive the function."""
         return {n: value for n, value in self._contents.items() if n in self._outside}
 
+    def is_window(self, view: View, value: object) -> bool:
+        """Whether `value` lies in its base as `view` does in its storage, which that base holds."""
+        whole = self._whole(view.storage)
+        if not isinstance(value, Value) or not whole.is_whole or value.base is not whole.base:
+            return False
+        window = whole.view(view.shape, view.stride, view.offset)
+        return (value.shape, value.strides, value.offset) == (
+            view.shape,
+            window.strides,
+            view.offset,
+        )
+
     def read(self, view: View) -> Value:
         self._check_type(view)
         if 0 in view.shape:
             return self._graph.constant(np.zeros(view.shape, numpy_type(view.dtype)))
-        axes, whole = _moving_axes(view), self._whole(view.storage)
-        if not _is_dense(view, axes):
-            return whole.reshape([whole.size]).dense().view(view.shape, view.stride, view.offset)
-        sizes = [view.shape[axis] for axis in axes]
-        if math.prod(sizes) < whole.size:
-            whole = whole.reshape([whole.size]).slice([view.offset], [math.prod(sizes)])
-        block = whole.reshape(sizes).permute([axes.index(axis) for axis in sorted(axes)])
-        unexpanded = [size if axis in axes else 1 for axis, size in enumerate(view.shape)]
-        return block.reshape(unexpanded).expand(view.shape)
+        whole = self._whole(view.storage)
+        if view.storage not in self._outside:
+            # A part that was written by itself, as a recurrent cell's gates are, is read without
+            # assembling the storage, so that its loop can fuse with the next.
+            patches = self._patches[view.storage]
+            for patch in reversed(patches[-_REMEMBERED_PATCHES:]):
+                if patch.view == view:
+                    return patch.value
+                if _overlap(patch.view, view):
+                    break
+                if patch is patches[0]:
+                    whole = patch.before
+        return _window(whole, view)
 
     def write(self, view: View, value: Value) -> None:
         self._check_type(view)
         if 0 in view.shape:
             return
-        axes, total = _moving_axes(view), len(self._memory[view.storage])
-        order = axes + [axis for axis in range(len(view.shape)) if axis not in axes]
         value = value.cast(numpy_type(view.dtype))
         if view.dtype == torch.bfloat16:
             value = value.apply("RoundToBfloat16")
-        block = value.expand(view.shape).permute(order)
-        if block.size < total or not _is_dense(view, axes):
-            old, flat = self._whole(view.storage).reshape([total]), block.reshape([block.size])
-            if _is_dense(view, axes):
-                end = view.offset + block.size
-                parts = [old.slice([0], [view.offset]), flat, old.slice([end], [total - end])]
-                block = self._graph.concat([part for part in parts if part.size], 0)
-            else:
-                places = self._graph.ints(_places(view, axes).ravel())
-                block = self._graph.node(
-                    "Call",
-                    old,
-                    places,
-                    flat,
-                    shape=old.shape,
-                    call=_Put(),
-                    index=0,
-                )
-        self._contents[view.storage] = block
+        value = value.expand(view.shape)
+        axes, total = _moving_axes(view), len(self._memory[view.storage])
+        order = axes + [axis for axis in range(len(view.shape)) if axis not in axes]
+        block = value.permute(order)
+        if block.size == total and _is_dense(view, axes):
+            self.replace(view.storage, _unpinned(block))
+        else:
+            old = self._whole(view.storage)
+            strides = tuple(view.stride[axis] for axis in order)
+            self._patches[view.storage].append(_Patch(view, value, old))
+            self._contents[view.storage] = old.scatter(block, view.offset, strides)
+
+    def replace(self, number: int, contents: Value) -> None:
+        """Give a storage new contents, which are in memory order."""
+        self._contents[number] = contents
+        self._patches[number].clear()
 
     def _whole(self, number: int) -> Value:
         memory = self._memory[number]
@@ -97,6 +126,29 @@ class Storages:
             raise UnsupportedError("bfloat16 tensors that outlive the function")
 
 
+def _window(whole: Value, view: View) -> Value:
+    """What `view` shows of a storage's contents, without a copy if that can be done."""
+    axes = _moving_axes(view)
+    if not _is_dense(view, axes):
+        return whole.reshape([whole.size]).dense().view(view.shape, view.stride, view.offset)
+    sizes = [view.shape[axis] for axis in axes]
+    if math.prod(sizes) < whole.size:
+        whole = whole.reshape([whole.size]).slice([view.offset], [math.prod(sizes)])
+    block = whole.reshape(sizes).permute([axes.index(axis) for axis in sorted(axes)])
+    unexpanded = [size if axis in axes else 1 for axis, size in enumerate(view.shape)]
+    return block.reshape(unexpanded).expand(view.shape)
+
+
+def _unpinned(value: Value) -> Value:
+    """`value`, copied if it is a small part of a large buffer.
+
+    As a view, it would keep all of the buffer's old contents alive past a write to it.
+    """
+    base = value.base
+    is_small_part = base.size > max(_LARGE, 4 * value.size)
+    return value.copy() if is_small_part and base.op in ("input", "Scatter") else value
+
+
 def _moving_axes(view: View) -> list[int]:
     """Those that move through memory, outermost first."""
     return [a for a in memory_order(view.stride) if view.shape[a] > 1 and view.stride[a]]
@@ -111,14 +163,10 @@ def _is_dense(view: View, axes: list[int]) -> bool:
     return True
 
 
-def _places(view: View, axes: list[int]) -> np.ndarray:
-    steps = np.ix_(*(np.arange(view.shape[axis]) * view.stride[axis] for axis in axes))
-    return np.asarray(view.offset + sum(steps))
-
-
-class _Put:
-    name = "aten.index_put.default"
-
-    def bind(self, operands, outputs):
-        x, at, new = operands
-        return lambda: outputs[0].copy_(x).index_put_((at,), new)
+def _overlap(a: View, b: View) -> bool:
+    """Whether two views of one storage share an element."""
+    first, second = (
+        as_strided(_ANYWHERE, (2, *view.shape), (view.offset, *view.stride))[1, ...]
+        for view in (a, b)
+    )  # NumPy compares their addresses, and reads nothing
+    return np.may_share_memory(first, second, max_work=1000)

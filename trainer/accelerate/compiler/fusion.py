@@ -9,7 +9,7 @@ from trainer.accelerate.graph import Value
 from trainer.accelerate.strides import Shape, squeezed
 
 NOT_COMPUTED = ("input", "constant", "View")
-_OWN_STEP = ("MatMul", "Transposed", "Call", "Concat")
+_OWN_STEP = ("MatMul", "Transposed", "Call", "Concat", "Check", "Gather", "Scatter", "Scan")
 _SMALL = 8192  # elements, which the first-level cache holds in whatever order they are walked
 
 
@@ -84,6 +84,12 @@ def _join_consumers(
     """From the end, each value joins the first step that needs it, so that it is seldom stored."""
     readers: dict[Value, set[Step]] = collections.defaultdict(set)
     steps, step_of = [], {}
+    # Where a Scatter writes into the memory of a value, which must have been read by then.
+    overwritten = {
+        same[value.inputs[0]]: position
+        for position, value in enumerate(values)
+        if value.op == "Scatter" and value.inputs[0] in same
+    }
     torch_calls: dict[object, Step] = {}
     for position, value in reversed(list(enumerate(values))):
         if value.op in NOT_COMPUTED or value in same:
@@ -95,6 +101,7 @@ def _join_consumers(
             and not step.axes
             and first.can_follow(step)
             and not (first.is_awkward and len(readers[value]) > 1)
+            and all(first.position < overwritten.get(x.base, math.inf) for x in value.inputs)
         ):
             first.values.insert(0, value)
             step = first

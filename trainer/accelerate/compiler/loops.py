@@ -32,7 +32,7 @@ def loop_jobs(
         [stride for stride, size in zip(array.strides, shape, strict=True) if size != 1]
         for array, shape in zip(arrays, walked, strict=True)
     ]
-    axes = _merged(
+    axes = merged_axes(
         [
             (size, axis in step.axes, [own[axis] for own in strides])
             for axis, size in enumerate(step.shape or ())
@@ -51,13 +51,13 @@ def loop_jobs(
     return jobs
 
 
-_Axis = tuple[
-    int, bool, list[int]
-]  # its size, whether it is reduced, and each array's bytes a step
+# An axis's size, whether it is reduced, and each array's bytes a step.
+Axis = tuple[int, bool, list[int]]
 
 
-def _merged(axes: list[_Axis]) -> list[_Axis]:
-    merged: list[_Axis] = []
+def merged_axes(axes: list[Axis]) -> list[Axis]:
+    """The same walk, with each run of axes that continue each other in every array as one."""
+    merged: list[Axis] = []
     for size, is_reduced, steps in axes:
         if merged and merged[-1][1:] == (is_reduced, [size * step for step in steps]):
             size *= merged.pop()[0]
@@ -69,7 +69,7 @@ class _Writer:
     """The last axis runs in the lanes of a vector. Reduced axes are walked innermost."""
 
     def __init__(
-        self, step: Step, loaded: Sequence[Value], stored: Sequence[Value], axes: list[_Axis]
+        self, step: Step, loaded: Sequence[Value], stored: Sequence[Value], axes: list[Axis]
     ) -> None:
         self._step, self._loaded, self._stored, self._last = step, loaded, stored, axes[-1]
         self._f = Function()
@@ -91,7 +91,7 @@ class _Writer:
         self.kernel: Kernel = self._f.finish()
 
     def _walk(
-        self, axes: list[_Axis], pointers: list[str], lanes: int, totals: list[Vector] | None
+        self, axes: list[Axis], pointers: list[str], lanes: int, totals: list[Vector] | None
     ) -> list[Vector]:
         if axes and axes[0][1] and totals is None:
             results = self._walk(axes, pointers, lanes, self._identities(lanes))

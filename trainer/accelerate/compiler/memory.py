@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.accelerate.compiler.fusion import NOT_COMPUTED, Step, fuse
+from trainer.accelerate.compiler.arena import Arena
+from trainer.accelerate.compiler.fusion import NOT_COMPUTED, Step
 from trainer.accelerate.graph import Graph, Value
 from trainer.accelerate.strides import Shape, dense_strides, window
-
-_ALIGNMENT = 64
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,31 +33,47 @@ class Plan:
     memory is used again as soon as it is free, while it is still in the cache.
     """
 
-    def __init__(self, graph: Graph, outputs: Mapping[Value, np.ndarray]) -> None:
+    def __init__(
+        self, graph: Graph, values: Sequence[Value], outputs: Mapping[Value, np.ndarray]
+    ) -> None:
+        self.steps: list[Step] = []
+        self.same: dict[Value, Value] = {}  # copies that need no computing, and of what
+        self._graph, self._values = graph, values
+        self._inputs = [value for value in values if value.op == "input"]
+        self._outputs = {x: _Block(x.size, x.dtype, memory) for x, memory in outputs.items()}
         self._places: dict[Value, _Place] = {}
-        self._same: dict[Value, Value] = {}
-        values = graph.needed(list(outputs))
-        blocks = [_Block(value.size, value.dtype, memory) for value, memory in outputs.items()]
-        for value, block in zip(outputs, blocks, strict=True):
+        self._stored: dict[Step, list[Value]] = {}
+
+    def place_copies(self) -> None:
+        """Put what is copied to an output, a concatenation or a Scatter's target there at once."""
+        for value, block in self._outputs.items():
             self._place_copy(value, _Place(block, 0, value.strides))
-        for value in reversed(values):
+        last_reader = {
+            x.base: value for value in self._values if value.op != "View" for x in value.inputs
+        }
+        for value in reversed(self._values):
             if value.op == "Concat":
                 self._place_parts(value)
-        self.steps = [step for step in fuse(values, self._same) if step.values[0].op != "Concat"]
+            elif value.op == "Scatter":
+                self._place_target(value, last_reader)
+
+    def set_steps(self, steps: Sequence[Step]) -> None:
+        """Take the steps to run, and find which of their values must be written to memory."""
+        self.steps = [step for step in steps if step.values[0].op != "Concat"]
         read = {x.base for step in self.steps for x in step.operands}
-        self._stored = {
-            step: [value for value in step.values if value in read or value in self._places]
-            for step in self.steps
-        }
-        self._protect_inputs(graph, blocks, [value for value in values if value.op == "input"])
-        self._lend_memory()
+        for step in self.steps:
+            self._stored[step] = [
+                value
+                for value in step.values
+                if value in read or value in self._places or step.shape is None
+            ]
 
     def stored(self, step: Step) -> list[Value]:
         return self._stored[step]
 
     def original(self, value: Value) -> Value:
         """The value itself, or for a copy that needs no computing, what it is a copy of."""
-        return self._same.get(value, value)
+        return self.same.get(value, value)
 
     def array(self, value: Value) -> np.ndarray:
         block, offset, strides = self._place(value)
@@ -77,7 +92,7 @@ class Plan:
         source, self._places[copy] = copy.inputs[0], place
         is_free = source.base.op not in NOT_COMPUTED and source.base not in self._places
         if is_free and source.is_whole and place.strides == dense_strides(copy.shape):
-            self._same[copy] = source.base
+            self.same[copy] = source.base
             self._places[source.base] = place._replace(strides=source.base.strides)
 
     def _place_parts(self, whole: Value) -> None:
@@ -87,7 +102,27 @@ class Plan:
             self._place_copy(part, _Place(block, offset, own))
             offset += part.shape[axis] * strides[axis]
 
-    def _protect_inputs(self, graph: Graph, outputs: list[_Block], inputs: Sequence[Value]) -> None:
+    def _place_target(self, scatter: Value, last_reader: Mapping[Value, Value]) -> None:
+        """A Scatter writes into a copy of an array, or into the array if nothing reads it later."""
+        copy, place = scatter.inputs[0], self._place(scatter)
+        old = copy.inputs[0]
+        if last_reader[old.base] is not copy:
+            self._places[copy] = place
+        elif (
+            old.is_whole and self._sharing_inputs(place.block) == [old.base] and _is_all(old, place)
+        ):
+            self._places[copy] = place
+            self.same[copy] = old.base
+        else:
+            self._place_copy(copy, place)
+
+    def _sharing_inputs(self, block: _Block) -> list[Value]:
+        """The inputs whose memory is also this block's."""
+        if block.memory is None:
+            return []
+        return [x for x in self._inputs if np.may_share_memory(x.attributes["data"], block.memory)]
+
+    def protect_inputs(self) -> None:
         """An output that would overwrite what is still to be read is held back until the end."""
         first_write: dict[_Block, int] = {}
         reads: dict[Value, list[tuple[int, Value]]] = collections.defaultdict(list)
@@ -96,19 +131,18 @@ class Plan:
                 first_write.setdefault(self._place(value).block, number)
             for x in step.operands:
                 reads[x.base].append((number, x))
-        for block in outputs:
+        for block in self._outputs.values():
             start = first_write[block]
             step = self.steps[start]
             written = [value for value in self._stored[step] if self._place(value).block is block]
             if all(
                 number < start or (number == start and self._is_in_place(step, x, written))
-                for value in inputs
-                if np.may_share_memory(value.attributes["data"], block.memory)
+                for value in self._sharing_inputs(block)
                 for number, x in reads[value]
             ):
                 continue
-            held = Value(graph, "Held", (), {}, (block.size,), block.dtype)
-            copy = graph.own_copy(held)
+            held = Value(self._graph, "Held", (), {}, (block.size,), block.dtype)
+            copy = self._graph.own_copy(held)
             self._places[held] = _Place(block, 0, held.strides)
             self._places[copy] = _Place(dataclasses.replace(block), 0, held.strides)
             block.memory = None
@@ -124,29 +158,35 @@ class Plan:
             and len({(x.ctypes.data, x.dtype, x.squeeze().strides) for x in arrays}) == 1
         )
 
-    def _lend_memory(self) -> None:
+    def lend_memory(self) -> None:
+        """Give each temporary block a range of one array, from its first write to its last read."""
         last_use = {
             self._place(value).block: step
             for step in self.steps
             for value in [*step.operands, *self._stored[step]]
         }
-        free: dict[int, list[np.ndarray]] = collections.defaultdict(list)
-        lent: dict[_Block, np.ndarray] = {}
+        arena = Arena()
+        lent: dict[_Block, range] = {}
         for step in self.steps:
             operands, stored = step.operands, self._stored[step]
-            used = dict.fromkeys(self._place(value).block for value in [*operands, *stored])
-            ending = [block for block in used if block in lent and last_use[block] is step]
+            read = dict.fromkeys(self._place(value).block for value in operands)
+            ending = [block for block in read if block in lent and last_use[block] is step]
             for value in stored:
-                if (block := self._place(value).block).memory is None:
-                    size = block.size * block.dtype.itemsize
-                    if old := self._overwritable(step, value, ending):
-                        ending.remove(old)
-                        lent[block] = lent.pop(old)
-                    else:
-                        lent[block] = free[size].pop() if free[size] else _allocate(size)
-                    block.memory = lent[block].view(block.dtype)
+                block = self._place(value).block
+                if block.memory is not None or block in lent:
+                    continue
+                if old := self._overwritable(step, value, ending):
+                    ending.remove(old)
+                    lent[block] = lent[old]
+                else:
+                    lent[block] = arena.take(block.size * block.dtype.itemsize)
+                if last_use[block] is step:  # nothing reads it
+                    ending.append(block)
             for block in ending:
-                free[len(lent[block])].append(lent.pop(block))
+                arena.give_back(lent[block])
+        memory = arena.allocate()
+        for block, taken in lent.items():
+            block.memory = memory[taken.start : taken.stop].view(block.dtype)[: block.size]
 
     def _overwritable(self, step: Step, value: Value, ending: list[_Block]) -> _Block | None:
         """A block that the loop reads for the last time, in the order in which it writes."""
@@ -165,6 +205,8 @@ class Plan:
         return None
 
 
-def _allocate(size: int) -> np.ndarray:
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+def _is_all(value: Value, place: _Place) -> bool:
+    """Whether an input that shares memory with a place's block is that very block."""
+    data, block = value.base.attributes["data"], place.block
+    same_start = data.ctypes.data == block.memory.ctypes.data
+    return same_start and (value.size, value.dtype) == (block.size, block.dtype)

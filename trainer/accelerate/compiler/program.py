@@ -1,8 +1,10 @@
 """A graph, compiled."""
 
+import ctypes
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,14 @@ import torch
 
 from trainer.accelerate.compiler import jit
 from trainer.accelerate.compiler.fusion import Step
+from trainer.accelerate.compiler.indexing import check_jobs, gather_jobs, scatter_jobs
 from trainer.accelerate.compiler.listing import listing
 from trainer.accelerate.compiler.loops import loop_cycles, loop_jobs
 from trainer.accelerate.compiler.matrices import product_jobs, transpose_jobs
-from trainer.accelerate.compiler.memory import Plan
+from trainer.accelerate.compiler.passes import planned
+from trainer.accelerate.compiler.scans import scan_jobs
 from trainer.accelerate.compiler.tasks import Job
-from trainer.accelerate.compiler.threads import helpers, runner
+from trainer.accelerate.compiler.threads import checking_runner, helpers, runner
 from trainer.accelerate.graph import Graph, Value
 
 # In processor cycles, roughly. Waking a thread pays only in a large graph, and handing it work only
@@ -28,8 +32,10 @@ class Program:
     """Calling it reads the graph's inputs and fills the arrays of `outputs`, each an `own_copy`."""
 
     def __init__(self, graph: Graph, outputs: Mapping[Value, np.ndarray], max_threads: int) -> None:
-        self._plan = plan = Plan(graph, outputs)  # it owns memory of which kernels hold addresses
+        self._plan = plan = planned(graph, outputs)  # it owns the memory that kernels address
         self._tables: list[np.ndarray] = []
+        self._checks: list[Value] = []
+        self._fault = (ctypes.c_int64 * 2)()  # which check failed, counted from 1, and its index
         cycles = [self._cycles(step) for step in plan.steps]
         most = max_threads if sum(cycles) >= _GRAPH_CYCLES_FOR_THREADS else 1
         stages = [
@@ -43,17 +49,12 @@ class Program:
         is_shared = any(len(jobs) > 1 for jobs in compiled)
         self._lock = helpers().in_use if is_shared else threading.Lock()
         self._calls: list[Callable[[], Any]] = []
-        words: list[int] = []
-        for stage in [*stages, None]:
-            if isinstance(stage, list):
-                others = [self._keep(self._words(job)) for job in stage[1:]]
-                offer, collect = helpers().share(others) if others else ([], [])
-                words += offer + self._words(stage[0]) + collect
-                continue
-            if words:
-                self._calls.append(functools.partial(runner(), self._keep(words)))
-            self._calls += [stage] if stage else []
-            words = []
+        pairs: Any = zip(plan.steps, stages, strict=True)
+        for is_compiled, run in itertools.groupby(pairs, lambda pair: isinstance(pair[1], list)):
+            if is_compiled:
+                self._calls.append(self._linked(run))
+            else:
+                self._calls += [call for _, call in run]
 
     def __call__(self) -> None:
         # Adam's moments for dead units decay through the denormal range, where arithmetic is many
@@ -82,18 +83,57 @@ class Program:
             return loop_cycles(step, self._plan.stored(step))
         if value.op == "MatMul":
             return value.inputs[0].size * -(-value.shape[-1] // 16) / 2
-        return value.size / 3 if value.op == "Transposed" else 0
+        if value.op == "Scatter":
+            return value.inputs[1].size / 3
+        return value.size / 3 if value.op in ("Transposed", "Gather") else 0
 
     def _stage(self, step: Step, threads: int) -> list[Job] | Callable[[], Any]:
         value, array = step.values[0], self._plan.array
         if step.shape is not None:
             return loop_jobs(step, self._plan.stored(step), array, threads)
-        operands = [array(x) for x in value.inputs]
-        if value.op == "Call":
-            results = {x.attributes["index"]: torch.from_numpy(array(x)) for x in step.values}
-            return value.attributes["call"].bind([*map(torch.from_numpy, operands)], results)
-        make: Any = product_jobs if value.op == "MatMul" else transpose_jobs
-        return make(*operands, array(value), threads)
+        operands, out = [array(x) for x in value.inputs], array(value)
+        match value.op:
+            case "MatMul":
+                return product_jobs(operands[0], operands[1], out, threads)
+            case "Transposed":
+                return transpose_jobs(operands[0], out, threads)
+            case "Gather":
+                return gather_jobs(value, operands[0], operands[1], out, threads)
+            case "Scatter":
+                return scatter_jobs(value, *operands)
+            case "Scan":
+                return scan_jobs(value.attributes["by"], operands[0], out)
+            case "Check":
+                self._checks.append(value)
+                fault = ctypes.addressof(self._fault)
+                return check_jobs(value, operands[0], out, fault, code=len(self._checks))
+        results = {x.attributes["index"]: torch.from_numpy(array(x)) for x in step.values}
+        return value.attributes["call"].bind([*map(torch.from_numpy, operands)], results)
+
+    def _linked(self, stages: Iterable[tuple[Step, list[Job]]]) -> Callable[[], None]:
+        """One call that runs consecutive steps, as far as the first check that fails."""
+        lists: list[list[int]] = [[]]
+        for step, jobs in stages:
+            others = [self._keep(self._words(job)) for job in jobs[1:]]
+            offer, collect = helpers().share(others) if others else ([], [])
+            lists[-1] += offer + self._words(jobs[0]) + collect
+            if step.values[0].op == "Check":
+                lists.append([])
+        if len(lists) == 1:
+            return functools.partial(runner(), self._keep(lists[0]))
+        run, fault, checks = checking_runner(), self._fault, self._checks
+        arguments = self._keep([ctypes.addressof(fault), *map(self._keep, lists)])
+
+        def run_and_raise() -> None:
+            run(arguments)
+            if fault[0]:
+                check = checks[fault[0] - 1].attributes
+                raise IndexError(
+                    f"{check['operator']}: index {fault[1]} is out of range "
+                    f"for an axis of size {check['size']}"
+                )
+
+        return run_and_raise
 
     def _words(self, job: Job) -> list[int]:
         words = []

@@ -68,6 +68,24 @@ end:
     frozenset(),
 )
 
+# Its arguments are the address of a fault word, then those of lists, then a 0.
+_RUN_UNTIL_FAULT = """entry:
+  %fault_at = load ptr, ptr %arguments
+  br label %next
+next:
+  %last = phi ptr [%arguments, %entry], [%list_at, %call]
+  %list_at = getelementptr i64, ptr %last, i64 1
+  %list = load ptr, ptr %list_at
+  %is_end = icmp eq ptr %list, null
+  br i1 %is_end, label %end, label %call
+call:
+  call void {run}(ptr %list)
+  %fault = load i64, ptr %fault_at
+  %is_fine = icmp eq i64 %fault, 0
+  br i1 %is_fine, label %next, label %end
+end:
+  ret void"""
+
 # The arguments of these two are a mailbox and a list.
 _OFFER = """entry:
   %mailbox = load ptr, ptr %arguments
@@ -161,6 +179,12 @@ def _entry(kernel: Kernel) -> Callable[[int], None]:
 def runner() -> Callable[[int], None]:
     """Takes the address of a list."""
     return _entry(_RUN)
+
+
+@functools.cache
+def checking_runner() -> Callable[[int], None]:
+    """Runs several lists, and stops after one that leaves a fault word other than 0."""
+    return _entry(_kernel(_RUN_UNTIL_FAULT))
 
 
 class Helpers:

@@ -60,6 +60,13 @@ def _softmax(s: Site, x: Value, dim: int, widen: bool) -> Value:
     return weights / total(weights, dim)
 
 
+@rule("_safe_softmax")
+def _safe_softmax(s: Site, x: Value, dim: int, dtype: Any = None) -> Value:
+    """Attention's softmax, which gives zeros for a row that is wholly masked."""
+    x = s.typed(x)
+    return _extreme("Max", x, dim).equals(-math.inf).where(0, _softmax(s, x, dim, False))
+
+
 @rule("var")
 def _variance(
     s: Site, x: Value, dim: Axes = None, *, correction: float = 1, keepdim: bool = False
@@ -94,7 +101,20 @@ def _logsumexp(s: Site, x: Value, dim: Axes, keepdim: bool = False) -> Value:
     return total((x - top).apply("Exp"), dim).apply("Log") + top
 
 
+def _scan(op: str, x: Value, dim: int) -> Value:
+    """The running sum or product along an axis."""
+    if x.size < 2 or x.shape[dim] == 1:
+        return x
+    dim %= len(x.shape)
+    shape = (math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :]))
+    return x.graph.node("Scan", x.dense().reshape(shape), shape=shape, by=op).reshape(x.shape)
+
+
 RULES.update(
+    cumsum=lambda s, x, dim: _scan("Add", s.typed(x), dim),
+    cumprod=lambda s, x, dim: _scan("Mul", s.typed(x), dim),
+    var_mean=lambda s, x, dim=None, **how: (_variance(s, x, dim, **how), mean(x, dim)),
+    std_mean=lambda s, x, dim=None, **how: (_deviation(s, x, dim, **how), mean(x, dim)),
     sum=lambda s, x, dim=None, keepdim=False: total(s.typed(x), dim),
     mean=lambda s, x, dim=None, keepdim=False: mean(s.typed(x), dim),
     any=lambda s, x, dim=None, keepdim=False: _extreme("Max", x.cast(BOOL), dim),

@@ -12,6 +12,9 @@ class Site(NamedTuple):
     graph: Graph
     shape: Shape  # of the call's first result
     dtype: np.dtype
+    operator: str  # its name, for errors
+    # Given if the call is in place, and the base of its first argument holds that one's storage.
+    replace_storage: Callable[[Value], None] | None
     noise: Callable[..., Value]  # noise(fill, like=None): an input drawn by fill(tensor)
     assign: Callable[[int, Value], None]  # overwrites the argument at a position
 

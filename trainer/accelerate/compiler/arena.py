@@ -1,0 +1,38 @@
+"""One array for all temporary values, in which a range is used again once it is free."""
+
+import numpy as np
+
+_ALIGNMENT = 64
+
+
+class Arena:
+    """Hands out ranges of bytes. Its size is known, and its memory made, after the last."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._free: list[range] = []  # the most recently freed last
+
+    def take(self, size: int) -> range:
+        """The tightest free range that fits. Of equal ones, the last freed, which may be cached."""
+        # One line more than it needs, so that equal arrays fall into different sets of the cache.
+        size = (-(-size // _ALIGNMENT) + 1) * _ALIGNMENT
+        fitting = [gap for gap in reversed(self._free) if len(gap) >= size]
+        at_end = [gap for gap in self._free if gap.stop == self.size]
+        gap = min(fitting or at_end, key=len, default=range(self.size, self.size))
+        if gap:
+            self._free.remove(gap)
+        if len(gap) > size:
+            self._free.append(gap[size:])
+        self.size = max(self.size, gap.start + size)
+        return range(gap.start, gap.start + size)
+
+    def give_back(self, taken: range) -> None:
+        joined = taken
+        for gap in [x for x in self._free if x.stop == taken.start or x.start == taken.stop]:
+            self._free.remove(gap)
+            joined = range(min(gap.start, joined.start), max(gap.stop, joined.stop))
+        self._free.append(joined)
+
+    def allocate(self) -> np.ndarray:
+        raw = np.zeros(self.size + _ALIGNMENT, np.uint8)
+        return raw[-raw.ctypes.data % _ALIGNMENT :][: self.size]
