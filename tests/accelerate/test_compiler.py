@@ -79,7 +79,8 @@ def test_a_product_of_any_width_writes_only_its_own_columns():
     a, b = (rng.integers(-4, 5, shape).astype("f") for shape in ((7, 260), (260, 66)))
     for width in [*range(1, 18), 27, 33, 44, 63]:
         out = np.full((7, 66), np.nan, "f")
-        for kernel, arguments in matrices.product_jobs(a, b[:, :width], out[:, :width], 1)[0]:
+        [job] = matrices.product_jobs(a, b[:, :width], out[:, :width], [matrices.Scratch()])
+        for kernel, arguments in job:
             words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
             task = np.array([jit.addresses([kernel])[kernel], len(words), *words, 0])
             threads.runner()(task.ctypes.data)
@@ -188,6 +189,39 @@ def test_a_convolution_and_its_gradients_are_exact(seed):
         return [y.detach(), *torch.autograd.grad(y, given, g)]
 
     replay, expected = compiled(fn, 1 + seed % 3), fn()
-    assert len(replay.run._calls) == 1  # no part of it is left to torch
+    assert replay.run.torch_calls == []
     for a, b in zip(replay(), expected, strict=True):
         np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_transposed_dilated_and_one_dimensional_convolutions_are_exact(seed):
+    rng, rank, is_transposed = np.random.default_rng(seed), 1 + seed % 2, seed % 4 > 1
+    kernel, gaps, padding = (rng.integers(low, 4, rank).tolist() for low in (1, 1, 0))
+    options = {"padding": padding, "dilation" if seed % 3 == 0 else "stride": gaps}
+    if is_transposed:
+        options["output_padding"] = [int(rng.integers(gap)) for gap in gaps]
+    convolve = getattr(F, f"conv{'_transpose' * is_transposed}{rank}d")
+    batch, inputs, outputs = rng.choice([1, 2, 5, 19], 3).tolist()
+    channels = (inputs, outputs) if is_transposed else (outputs, inputs)
+    x = laid_out(rng, batch, inputs, *rng.integers(7, 11, rank).tolist())
+    leaves = [x, laid_out(rng, *channels, *kernel), torch.arange(float(outputs))]
+    g = laid_out(rng, *convolve(*leaves, **options).shape)
+
+    def fn():
+        given = [leaf.detach().requires_grad_() for leaf in leaves]
+        y = convolve(*given, **options)
+        return [y.detach(), *torch.autograd.grad(y, given, g)]
+
+    replay = compiled(fn)
+    assert replay.run.torch_calls == []
+    for a, b in zip(replay(), fn(), strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.usefixtures("_each_vector_width", "_eager_to_share")
+@pytest.mark.parametrize("n_threads", [1, 3])
+def test_a_product_of_several_packed_blocks_is_exact(n_threads):
+    rng = np.random.default_rng(0)
+    a, b = (torch.from_numpy(rng.integers(-4, 5, (270, n)).astype("f")) for n in (377, 341))
+    np.testing.assert_array_equal(compiled(lambda: a.t() @ b, n_threads)(), a.t() @ b)

@@ -85,6 +85,11 @@ CASES = {
     "products": lambda x, y: x @ y.t() + F.linear(x, y, y[:, 0]) + x @ y[0] + x[0] @ y[1],
     "batched": lambda x, y: torch.baddbmm(y[:2, None, :2], x.view(2, 2, 6), y.view(2, 2, 6).mT),
     "layer_norm": lambda x, y: F.layer_norm(x, (6,), y[0], y[1]) + F.layer_norm(y, (4, 6)),
+    "group_norm": lambda x, y: (
+        F.group_norm(x.view(2, 6, 2), 2, y[0], y[1]).view(4, 6)
+        + F.group_norm(y, 2)
+        + x[0].vdot(y[1])
+    ),
     "batch_norm": lambda x, y: batch_norm(x, y, True) + batch_norm(y, x, False),
     "convolution": lambda x, y: F.conv2d(x.view(1, 1, 4, 6), y.view(6, 1, 2, 2), BIAS, 2, 1),
     "channels_last": lambda x, y: F.max_pool2d(

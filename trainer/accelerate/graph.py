@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 FLOAT64_FUNCTIONS = ("Exp", "Log", "Log2", "Pow", "Sin", "Cos", "Tanh", "Atan2")
 FLOAT32_FUNCTIONS = (*FLOAT64_FUNCTIONS, "Expm1", "Log1p", "Softplus", "Erf")
 _MOST_LIBRARY_CALLS = 256  # elements; for more, torch's float64 functions are the faster
+_LONGEST_RUNNING_TOTAL = 16_384
 _FOLDED: dict[str, Any] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
@@ -150,7 +151,7 @@ class Value:
             return self.graph.constant(data.astype(dtype)).expand(self.shape)
         return self.apply("Cast", dtype=dtype)
 
-    def reduce(self, op: str, axes: Sequence[int]) -> Value:
+    def reduce(self, op: str, axes: Iterable[int]) -> Value:
         """Combine along `axes` by 'Add', 'Min' or 'Max'. They stay, with size 1."""
         axes = sorted({axis % len(self.shape) for axis in axes}) if self.shape else []
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
@@ -162,6 +163,11 @@ class Value:
         if order != tuple(range(len(order))):  # walk it as it lies in memory
             moved = [order.index(axis) for axis in axes]
             return self.permute(order).reduce(op, moved).permute(inverse(order))
+        walked = [axis for axis, size in enumerate(self.shape) if size > 1]
+        count = self.size // math.prod(shape)
+        if count > _LONGEST_RUNNING_TOTAL and walked[1:] and {*walked[:2]} <= {*axes}:
+            # In two stages, less rounding builds up, and threads can share the first.
+            return self.reduce(op, set(axes) - {walked[0]}).reduce(op, [walked[0]])
         return self.graph.node("Reduce", self, shape=shape, by=op)
 
     def checked(self, size: int, wraps: bool, operator: str) -> Value:

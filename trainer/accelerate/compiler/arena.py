@@ -6,7 +6,7 @@ _ALIGNMENT = 64
 
 
 class Arena:
-    """Hands out ranges of bytes. Its size is known, and its memory made, after the last."""
+    """Hands out ranges of bytes. Its size is known after the last."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -33,6 +33,8 @@ class Arena:
             joined = range(min(gap.start, joined.start), max(gap.stop, joined.stop))
         self._free.append(joined)
 
-    def allocate(self) -> np.ndarray:
-        raw = np.zeros(self.size + _ALIGNMENT, np.uint8)
-        return raw[-raw.ctypes.data % _ALIGNMENT :][: self.size]
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Zeros that start at a line of the cache."""
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]

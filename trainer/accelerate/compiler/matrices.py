@@ -2,52 +2,130 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.accelerate.compiler.arena import aligned_bytes
 from trainer.accelerate.compiler.arithmetic import Arithmetic
 from trainer.accelerate.compiler.ir import Function, Kernel, Vector, literal
 from trainer.accelerate.compiler.jit import processor
 from trainer.accelerate.compiler.tasks import Job, Task, shares
 from trainer.accelerate.graph import FLOAT32
 
-# Of the inner dimension and of the rows at a time, so that what a block reads stays in the cache.
-_DEPTH, _ROWS = 256, 768
+# Of the inner dimension, the rows and the columns at a time, so that a block stays in the cache.
+_DEPTH, _ROWS, _COLUMNS = 256, 360, 256
+_FAR_APART = 512  # bytes between rows, from which they crowd into few sets of the cache
+_ROWS_FOR_PACKING = 24  # of a product, from which a copy of `b` is read often enough to pay
 
 
-def product_jobs(a: np.ndarray, b: np.ndarray, out: np.ndarray, threads: int) -> list[Job]:
-    """out = a @ b. The entries of a row of `b` lie side by side.
+class Scratch:
+    """One thread's memory for a block of each factor, packed in the order in which it is read."""
+
+    def __init__(self) -> None:
+        self.left = aligned_bytes(4 * _DEPTH * _ROWS)
+        self.right = aligned_bytes(4 * _DEPTH * _COLUMNS)
+
+
+class _Rows(NamedTuple):
+    """A run of equal tiles of the left factor."""
+
+    first: int
+    count: int
+    height: int
+    address: int
+    row_offsets: np.ndarray
+    column_offsets: np.ndarray
+
+
+def product_jobs(
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, scratches: Sequence[Scratch]
+) -> list[Job]:
+    """out = a @ b, by a thread for each scratch. The entries of a row of `b` lie side by side.
 
     `a` is read through tables of offsets, so its rows and its columns may each run over several
     axes with any strides, as the patches of a convolution do. Every entry is summed in the same
     order, however the rows are shared among threads.
     """
-    lanes, registers = processor()
     offsets = _offset_tables(a, out.ndim - 2, out.shape[-2])
     jobs = []
-    for pieces in _pieces(out.shape, threads, 2):
-        job = []
+    for pieces, scratch in zip(_pieces(out.shape, len(scratches), 2), scratches, strict=False):
+        job: Job = []
         for stack, share in pieces:
-            left, right, result = (x[stack].ctypes.data for x in (a, b, out))
-            for rows, inner, columns in itertools.product(
-                _blocks(share, _ROWS),
-                _blocks(range(b.shape[-2]), _DEPTH),
-                _blocks(range(b.shape[-1]), lanes * (4 if registers >= 32 else 2)),
+            for rows, inner in itertools.product(
+                _blocks(share, _ROWS), _blocks(range(b.shape[-2]), _DEPTH)
             ):
-                is_narrow = len(columns) <= lanes * registers // 16
-                for first, count, height in _tiles(len(rows), 10 if is_narrow else 6):
-                    row = rows.start + first
-                    arguments = [
-                        *(left, offsets[0][row:], offsets[1][inner.start :]),
-                        right + inner.start * b.strides[-2] + 4 * columns.start,
-                        result + row * out.strides[-2] + 4 * columns.start,
-                        *(count, len(inner), b.strides[-2], out.strides[-2]),
-                    ]
-                    job.append(Task(_product(height, len(columns), inner.start > 0), arguments))
+                runs = _left_block(job, a[stack], offsets, rows, inner, b.shape[-1], scratch)
+                right = b[stack][inner.start : inner.stop]
+                _multiply_block(job, runs, right, out[stack], inner.start > 0, scratch)
         jobs.append(job)
     return jobs
+
+
+def _tile_width() -> int:
+    lanes, registers = processor()
+    return lanes * (4 if registers >= 32 else 2)
+
+
+def _left_block(
+    job: Job,
+    a: np.ndarray,
+    offsets: list[np.ndarray],
+    rows: range,
+    inner: range,
+    columns: int,
+    scratch: Scratch,
+) -> list[_Rows]:
+    """A block of `a` as tiles. If it is transposed, `job` gets the tasks that pack it."""
+    is_far_apart = a.ndim == 2 and a.strides[0] == 4 and a.strides[1] >= _FAR_APART
+    runs = []
+    for first, count, height in _tiles(len(rows), 10 if 2 * columns <= _tile_width() else 6):
+        row = rows.start + first
+        where = a.ctypes.data, offsets[0][row:], offsets[1][inner.start :]
+        if is_far_apart and columns >= _tile_width():
+            packed = scratch.left[4 * first * len(inner) :]
+            source = a[row:, inner.start :].ctypes.data
+            job.append(Task(_pack(height), [source, packed, count, len(inner), a.strides[1]]))
+            where = packed.ctypes.data, *_packed_offsets(height, len(inner))
+        runs.append(_Rows(row, count, height, *where))
+    return runs
+
+
+def _multiply_block(
+    job: Job, runs: list[_Rows], b: np.ndarray, out: np.ndarray, adds: bool, scratch: Scratch
+) -> None:
+    """Gives `job` the tasks that multiply a block of the left factor by its rows of `b`."""
+    depth, most = len(b), _tile_width()
+    rows = sum(run.count * run.height for run in runs)
+    packs = b.strides[0] >= _FAR_APART and rows >= _ROWS_FOR_PACKING
+    b_start, out_start, out_row = b.ctypes.data, out.ctypes.data, out.strides[0]
+    for block in _blocks(range(b.shape[1]), _COLUMNS):
+        for first, count, width in _tiles(len(block), most):
+            start = block.start + first
+            right, right_row, tile_step = b_start + 4 * start, b.strides[0], 4 * width
+            if packs:
+                job.append(Task(_pack(width), [right, scratch.right, count, depth, right_row]))
+                right, right_row, tile_step = (
+                    scratch.right.ctypes.data,
+                    4 * width,
+                    4 * width * depth,
+                )
+            for tile, run in itertools.product(range(count), runs):
+                arguments = [
+                    *(run.address, run.row_offsets, run.column_offsets),
+                    right + tile * tile_step,
+                    out_start + run.first * out_row + 4 * (start + tile * width),
+                    *(run.count, depth, right_row, out_row),
+                ]
+                job.append(Task(_product(run.height, width, adds), arguments))
+
+
+@functools.cache
+def _packed_offsets(height: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tables of offsets of a packed block, which is [tile, column, row in the tile]."""
+    tile, row = np.divmod(np.arange(_ROWS, dtype=np.int64), height)
+    return 4 * (tile * depth * height + row), 4 * height * np.arange(depth, dtype=np.int64)
 
 
 def _offset_tables(a: np.ndarray, first_axis: int, rows: int) -> list[np.ndarray]:
@@ -125,6 +203,26 @@ def _product(height: int, width: int, adds: bool) -> Kernel:
             f.store(f.shuffle(total, range(width)), place)
 
     f.loop(count, tile)
+    return f.finish()
+
+
+@functools.cache
+def _pack(width: int) -> Kernel:
+    """Copies [row, tile, entry in the tile] to [tile, row, entry], reading row by row."""
+    f = Function()
+    source, out, tiles, depth, source_row = f.arguments(["ptr"] * 2 + ["i64"] * 3)
+    tile_size = f.emit(f"mul i64 {depth}, {width}")
+
+    def copy_row(k: Any, _: Any) -> None:
+        old, new = f.moved(source, "i8", k, source_row), f.moved(out, "float", k, width)
+
+        def copy(tile: Any, _: Any) -> None:
+            entries = f.load(f.moved(old, "float", tile, width), FLOAT32, width)
+            f.store(entries, f.moved(new, "float", tile, tile_size))
+
+        f.loop(tiles, copy)
+
+    f.loop(depth, copy_row)
     return f.finish()
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.accelerate.compiler.arena import Arena
+from trainer.accelerate.compiler.arena import Arena, aligned_bytes
 from trainer.accelerate.compiler.fusion import NOT_COMPUTED, Step
 from trainer.accelerate.graph import Graph, Value
 from trainer.accelerate.strides import Shape, dense_strides, window
@@ -51,9 +51,10 @@ class Plan:
         last_reader = {
             x.base: value for value in self._values if value.op != "View" for x in value.inputs
         }
+        uses = collections.Counter(x for value in self._values for x in value.inputs)
         for value in reversed(self._values):
             if value.op == "Concat":
-                self._place_parts(value)
+                self._place_parts(value, uses)
             elif value.op == "Scatter":
                 self._place_target(value, last_reader)
 
@@ -95,11 +96,15 @@ class Plan:
             self.same[copy] = source.base
             self._places[source.base] = place._replace(strides=source.base.strides)
 
-    def _place_parts(self, whole: Value) -> None:
+    def _place_parts(self, whole: Value, uses: Mapping[Value, int]) -> None:
         (block, offset, strides), axis = self._place(whole), whole.attributes["axis"]
         for part in whole.inputs:
             own = tuple(stride * (n > 1) for stride, n in zip(strides, part.shape, strict=True))
             self._place_copy(part, _Place(block, offset, own))
+            inner = part.inputs[0]
+            if inner.op == "Concat" and uses[inner] == 1:  # padding on several axes
+                self.same[part] = inner
+                self._places[inner] = self._places[part]
             offset += part.shape[axis] * strides[axis]
 
     def _place_target(self, scatter: Value, last_reader: Mapping[Value, Value]) -> None:
@@ -184,7 +189,7 @@ class Plan:
                     ending.append(block)
             for block in ending:
                 arena.give_back(lent[block])
-        memory = arena.allocate()
+        memory = aligned_bytes(arena.size)
         for block, taken in lent.items():
             block.memory = memory[taken.start : taken.stop].view(block.dtype)[: block.size]
 

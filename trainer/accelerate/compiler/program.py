@@ -15,7 +15,7 @@ from trainer.accelerate.compiler.fusion import Step
 from trainer.accelerate.compiler.indexing import check_jobs, gather_jobs, scatter_jobs
 from trainer.accelerate.compiler.listing import listing
 from trainer.accelerate.compiler.loops import loop_cycles, loop_jobs
-from trainer.accelerate.compiler.matrices import product_jobs, transpose_jobs
+from trainer.accelerate.compiler.matrices import Scratch, product_jobs, transpose_jobs
 from trainer.accelerate.compiler.passes import planned
 from trainer.accelerate.compiler.scans import scan_jobs
 from trainer.accelerate.compiler.tasks import Job
@@ -38,6 +38,7 @@ class Program:
         self._fault = (ctypes.c_int64 * 2)()  # which check failed, counted from 1, and its index
         cycles = [self._cycles(step) for step in plan.steps]
         most = max_threads if sum(cycles) >= _GRAPH_CYCLES_FOR_THREADS else 1
+        self._scratches = [Scratch() for _ in range(most)]
         stages = [
             self._stage(step, int(np.clip(cost // _STEP_CYCLES_FOR_EACH_THREAD, 1, most)))
             for step, cost in zip(plan.steps, cycles, strict=True)
@@ -94,7 +95,7 @@ class Program:
         operands, out = [array(x) for x in value.inputs], array(value)
         match value.op:
             case "MatMul":
-                return product_jobs(operands[0], operands[1], out, threads)
+                return product_jobs(operands[0], operands[1], out, self._scratches[:threads])
             case "Transposed":
                 return transpose_jobs(operands[0], out, threads)
             case "Gather":

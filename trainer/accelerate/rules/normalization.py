@@ -1,4 +1,4 @@
-"""Layer and batch normalisation."""
+"""Layer, group and batch normalisation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -85,3 +85,44 @@ def _batch_norm_backward(s: Site, g: Value, x: Value, *arguments: Any) -> tuple[
     axes, unit, inner = [0, *range(2, len(x.shape))], (x - centre) * scale, _affine(g, weight, None)
     inner = _standardise_backward(inner, unit, scale, axes) if training else inner * scale
     return inner, total(g * unit, axes), total(g, axes)
+
+
+def _for_each_channel(by_group: Value, x: Value) -> Value:
+    """[batch, group] as [batch, channel, 1, ...], to go with `x`."""
+    batch, groups = by_group.shape[:2]
+    repeated = by_group.reshape([batch, groups, 1]).expand([batch, groups, x.shape[1] // groups])
+    return repeated.reshape([*x.shape[:2], *[1] * (len(x.shape) - 2)])
+
+
+def _group_mean(x: Value, groups: int) -> Value:
+    """[batch, group]. Pixels are summed first, which suits any layout of the channels."""
+    by_channel = x.reduce("Add", range(2, len(x.shape)))
+    sums = total(by_channel.reshape([x.shape[0], groups, x.shape[1] // groups]), 2)
+    return sums.reshape([x.shape[0], groups]) / (x.size // sums.size)
+
+
+@rule("native_group_norm")
+def _group_norm(
+    s: Site, x: Value, weight: Value | None, bias: Value | None, *sizes_and_eps: Any
+) -> tuple[Value, Value, Value]:
+    *_, groups, eps = sizes_and_eps
+    centre = _group_mean(x, groups)
+    centred = x - _for_each_channel(centre, x)
+    scale = _inverse_root(_group_mean(centred * centred, groups) + eps)
+    result = _affine(centred * _for_each_channel(scale, x), *_by_channel(x, weight, bias))
+    return result, centre, scale
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(
+    s: Site, g: Value, x: Value, centre: Value, scale: Value, weight: Value | None, *sizes: Any
+) -> tuple[Value, Value, Value]:
+    groups, pixels = centre.shape[1], range(2, len(x.shape))
+    centre, scale = _for_each_channel(centre, x), _for_each_channel(scale, x)
+    unit, [weight] = (x - centre) * scale, _by_channel(x, weight)
+    sums = g.reduce("Add", pixels), (g * unit).reduce("Add", pixels)
+    count = x.size // sums[0].size
+    means = (_group_mean(_affine(summed, weight, None), groups) / count for summed in sums)
+    of_mean, of_scale = (_for_each_channel(by_group, x) for by_group in means)
+    inner = (_affine(g, weight, None) - of_mean - unit * of_scale) * scale
+    return inner, total(sums[1], 0), total(sums[0], 0)

@@ -51,4 +51,5 @@ RULES.update(
     bmm=lambda s, a, b: _product(a, b),
     mv=lambda s, a, b: _product(a, b.reshape([b.size, 1])),
     dot=lambda s, a, b: total(a * b, 0),
+    vdot=lambda s, a, b: total(a * b, 0),
 )
