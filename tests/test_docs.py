@@ -27,7 +27,7 @@ import rl_trainer
 import trainer
 from support.envs import Walk
 from support.runs import BOX_ONLY, ROOT, metrics, small, train
-from trainer.commands.cli import _FLAGS_OF as FLAGS_OF
+from trainer.commands import flag_table
 from trainer.config import registry
 from trainer.config.setting_types import FIXED, SCHEDULABLE, has_mark
 from trainer.config.statements import Statements
@@ -165,22 +165,20 @@ def test_settings_are_marked_as_in_the_code(sign, mark, owners):
 
 
 def test_every_flag_has_a_row_with_its_aliases_and_commands():
-    def target(name):
-        alias = re.fullmatch(r"Alias for --(\w+)\.", FLAGS[name].help)
-        return alias[1] if alias else name
-
     documented = {}
     for header, cells in ROWS:
         if header[:2] == ["flag", "commands"]:
             listed = set(re.findall(r"\w+", cells[1])) - {"all", "but"}
-            commands = set(FLAGS_OF) - listed if cells[1].startswith("all") else listed
+            commands = set(flag_table.COMMANDS) - listed if cells[1].startswith("all") else listed
             names = re.findall(r"`--(\w+)", cells[0])
             for name in names:
                 documented[name] = names[0] if "(or " in cells[0] else name, commands
     assert documented == {
-        name: (target(name), {c for c, taken in FLAGS_OF.items() if target(name) in taken})
-        for name in FLAGS
+        name: (flag.name, set(flag.commands))
+        for flag in flag_table.FLAGS
+        for name in (flag.name, *flag.aliases)
     }
+    assert set(documented) == set(FLAGS)
 
 
 def documented_tags():

@@ -17,7 +17,7 @@ __version__ = "0.1.0"
 # A name is public because users call it, name it in gin, or need it to extend the trainer.
 _TO_CALL = {
     "training": ["train_rl"],
-    "loop.saved_policy": ["load_policy"],
+    "deploy.saved_policy": ["load_policy"],
     "errors": ["ConfigError", "RunError"],
 }
 _TO_CONFIGURE = {
@@ -47,7 +47,7 @@ _TO_CONFIGURE = {
     "envs.doom": ["Doom"],
     "envs.maze": ["Maze"],
     "envs.wrappers": ["FrameStack", "HideEntries"],
-    "loop.callbacks": ["EarlyStopping"],
+    "run.early_stopping": ["EarlyStopping"],
     "config.schedules": ["linear", "exponential"],
 }
 _TO_EXTEND = {

@@ -1,6 +1,7 @@
 """From gin statements to `Settings`."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import sys
@@ -18,12 +19,12 @@ from trainer.config.statements import Statements
 from trainer.errors import ConfigError
 
 if TYPE_CHECKING:
-    from trainer.loop.settings import Settings
+    from trainer.run.settings import Settings
 
 
 @functools.cache
 def load_public_names() -> None:
-    """All of them, so that a misspelt name can be matched against them.
+    """Import every public name, so that a misspelt one can be matched against them.
 
     What the imports make lives as long as the command, so the garbage collector is kept off it.
     Otherwise it walks torch's objects again and again, now and at the exit.
@@ -41,42 +42,57 @@ def load_public_names() -> None:
 def applied(
     statements: Statements, find_modules: bool = True
 ) -> Iterator[tuple["Settings", AppliedConfig]]:
-    """Inside it, an error about a setting gains the file and line that bound it."""
-    load_public_names()
-    from trainer.loop.settings import Settings
+    """Bind the statements in gin, and give the run's settings.
 
-    stored = [b.value for b in statements.bindings if b[1:3] == ("train_rl", "import_paths")]
-    folders = [*statements.folders, Path.cwd()]
-    folders += [
-        Path(p) for paths in stored[-1:] if isinstance(paths, list) for p in paths if type(p) is str
-    ]
+    Inside the block, an error about a setting gains the file and line that bound it.
+    """
+    load_public_names()
+    from trainer.run.settings import Settings
+
+    folders = [*statements.folders, Path.cwd(), *_import_paths(statements)]
     extend_import_path(folders)
     known = set(sys.modules)
     config = AppliedConfig(statements)
     try:
         settings = checked(Settings, "train_rl")(**gin.get_bindings(trainer.train_rl))
         if find_modules:
-            _remember_folders(settings, folders, known)
+            settings = _with_module_folders(settings, folders, known)
         yield settings, config
     except ConfigError as error:
         raise ConfigError(config.locate(error)) from None
 
 
 def unused_bindings(config: AppliedConfig, settings: "Settings") -> list[str]:
-    """Known once the run is built."""
-    from trainer.loop.environments import overridden_bindings
+    """The bindings that have no effect, which are known once the run is built."""
+    from trainer.run.environments import overridden_bindings
 
     return config.without_effect() + overridden_bindings(settings)
 
 
-def _remember_folders(settings: "Settings", folders: list[Path], known: set[str]) -> None:
-    """config.gin lies in the run's folder, so it has to say where the user's modules were found."""
-    from trainer.loop.environments import evaluation_factory, training_factory
+def _import_paths(statements: Statements) -> list[Path]:
+    """The value of `train_rl.import_paths`, which is needed before any statement is applied."""
+    paths = []
+    for binding in statements.bindings:
+        if (binding.selector, binding.parameter) == ("train_rl", "import_paths"):
+            paths = binding.value if isinstance(binding.value, list) else []
+    return [Path(path) for path in paths if isinstance(path, str)]
 
-    training_factory(settings), evaluation_factory(settings, 0)  # these import what they name
+
+def _with_module_folders(settings: "Settings", folders: list[Path], known: set[str]) -> "Settings":
+    """The settings, with `import_paths` saying where the user's modules were found.
+
+    config.gin lies in the run's folder, and could not find them otherwise. `known` holds the
+    modules that were imported before the config was read.
+    """
+    from trainer.run.environments import evaluation_factory, training_factory
+
+    training_factory(settings)  # These two import what they name.
+    evaluation_factory(settings, 0)
+    imported = {name.partition(".")[0] for name in set(sys.modules) - known} - {"trainer"}
     paths = list(settings.import_paths)
-    for name in sorted({name.partition(".")[0] for name in set(sys.modules) - known} - {"trainer"}):
-        paths += [str(f) for f in folders if (f / f"{name}.py").is_file() or (f / name).is_dir()][
-            :1
-        ]
-    settings.import_paths = tuple(dict.fromkeys(paths))
+    for name in sorted(imported):
+        for folder in folders:
+            if (folder / f"{name}.py").is_file() or (folder / name).is_dir():
+                paths.append(str(folder))
+                break
+    return dataclasses.replace(settings, import_paths=tuple(dict.fromkeys(paths)))

@@ -22,9 +22,9 @@ from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import Step
 from trainer.experience.returns import lambda_returns
 from trainer.experience.ring import Batch, Experience
-from trainer.loop.parts import Parts
-from trainer.loop.settings import Settings
 from trainer.networks.layers import mlp
+from trainer.run.build import build_run
+from trainer.run.settings import Settings
 from trainer.system.signals import StopSignal
 
 PACKAGES = ("torch", "llvmlite", "numba")
@@ -60,12 +60,14 @@ def collection(stack: ExitStack, parallel: bool, pixels: bool) -> Ways:
         device="cpu",
         num_threads=1 if OPTIONS["threads"] == 1 else None,
     )
-    parts: Any = Parts(settings, Path(), stack)  # it writes nothing
+    run: Any = build_run(settings, Path())  # it writes nothing
+    stack.callback(run.close)
+    stack.enter_context(run.process_state)
     stop = StopSignal()
 
     def call() -> Any:
-        parts.collector.collect(stop)
-        return parts.algorithm.samples(parts.experience, cases.LAMBDA)
+        run.cycle.collect(stop)
+        return run.agent.algorithm.samples(run.agent.experience, cases.LAMBDA)
 
     return {"Collector": call}
 

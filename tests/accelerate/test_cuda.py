@@ -16,8 +16,8 @@ from trainer.accelerate.checking import replay_agrees
 from trainer.accelerate.recording import Recording
 from trainer.accelerate.replay import cuda_replay
 from trainer.envs.spec import EnvSpec
-from trainer.loop.hardware import choose_accelerator
-from trainer.loop.settings import Settings
+from trainer.run.hardware import choose_accelerator
+from trainer.run.settings import Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 

@@ -16,7 +16,7 @@ import trainer
 from support.envs import Spaces, Walk
 from support.runs import ROOT, metrics, small, train
 from trainer.experience.ring import Experience
-from trainer.loop.saved_policy import find_checkpoint
+from trainer.storage.checkpoints import find_checkpoint
 
 TINY = {"hidden_sizes": [8], "embedding_size": 4, "batch_size": 16, "scale": 0.5}
 EPISODIC = {"k": 1, "gap": 2, "memory_size": 3, "similarity_threshold": 1.0, "warmup_steps": 0}

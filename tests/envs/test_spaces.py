@@ -21,9 +21,10 @@ from gymnasium.spaces import (
 import trainer
 from support.envs import UNIT, Spaces, Walk, assert_in_space
 from support.runs import ALGORITHMS, BOX_ONLY, DISCRETE_ONLY, ON_POLICY, metrics, small, train
+from trainer.deploy.onnx_export import to_onnx
+from trainer.deploy.saved_policy import read_policy
 from trainer.envs.spaces import describe, leaves_of, rebuild
-from trainer.loop.onnx_export import to_onnx
-from trainer.loop.saved_policy import find_checkpoint, read_policy
+from trainer.storage.checkpoints import find_checkpoint
 
 OBSERVATIONS = [
     Box(-1, 1, (), np.float32),

@@ -11,11 +11,12 @@ from support.envs import UNIT, Puzzle, Spaces
 from support.runs import metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.algorithms.core.algorithm import Setup
+from trainer.deploy.onnx_export import to_onnx
+from trainer.deploy.saved_policy import read_policy
 from trainer.envs.spec import EnvSpec
-from trainer.loop.onnx_export import to_onnx
-from trainer.loop.saved_policy import find_checkpoint, read_policy
 from trainer.networks.distributions import Categorical, Gaussian, SquashedGaussian, masked
 from trainer.networks.memory import Memory, Sequences
+from trainer.storage.checkpoints import find_checkpoint
 
 
 def test_densities_and_entropies_equal_torchs():

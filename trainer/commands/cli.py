@@ -6,39 +6,25 @@ import os
 import re
 import signal
 import sys
-from types import ModuleType
 from typing import NoReturn
 
 from absl import app, flags, logging
 
+from trainer.commands.flag_table import COMMANDS, FLAGS
 from trainer.errors import ConfigError, RunError, suggestion
 from trainer.system.progress import PlainLines
 
-_MACHINE = ("device", "num_threads", "vec_env_class", "ray_address")
-_CONFIG = ("config_file", "config", "output_dir", "seed", *_MACHINE)
-_RUN = (*_CONFIG, "train_batch_size", "eval_batch_size", "init_from", "async_mode")
-_TRAINING = (*_RUN, "trajectory_dump_dir")
-_EVALUATION = ("eval_batch_size", "checkpoint", "episodes", "video", "trajectory_dump_dir")
-_MANY_RUNS = (*_RUN, "jobs")
-_FLAGS_OF = {
-    "train": _TRAINING,
-    "check": _TRAINING,
-    "evaluate": (*_CONFIG, *_EVALUATION),
-    "export": ("output_dir", "checkpoint", "to"),
-    "sweep": (*_MANY_RUNS, "seeds", "grid", "index"),
-    "tune": (*_MANY_RUNS, "trials"),
-    "report": ("output_dir", "to", "metric"),
-}
+_USING_ENVS = ("train", "check", "evaluate")  # the commands that start environments themselves
+_WITHOUT_WORKERS = ("DummyVecEnv", "ThreadedVecEnv", "RayVecEnv")
 
 
-def run(entry: ModuleType) -> NoReturn:
-    """`entry` defines the flags, and its docstring is the top of `--help`."""
+def run(heading: str) -> NoReturn:
+    """Run the command that `sys.argv` names. `heading` is the top of `--help`."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the user's modules may import it before we do
-    ours = {flag.name: flag for flag in flags.FLAGS.get_flags_for_module(entry)}
     if {"-h", "-help", "--help", "--helpshort"} & set(sys.argv[1:]) or sys.argv[1:] == ["help"]:
-        print(_help(entry.__doc__ or "", ours))
+        print(_help(heading))
         sys.exit(0)
-    app.run(lambda argv: _main(argv[1:], ours), flags_parser=_parse)
+    app.run(lambda argv: _main(argv[1:]), flags_parser=_parse)
     sys.exit(0)
 
 
@@ -52,27 +38,14 @@ def _parse(argv: list[str]) -> list[str]:
         _refuse(re.sub(r"invalid literal for int\(\).*", "a whole number is needed.", str(error)))
 
 
-def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
+def _main(words: list[str]) -> int:
     command, *stray = words or ["train"]
-    if command not in _FLAGS_OF or (stray and command != "report"):
-        word = stray[0] if command in _FLAGS_OF else command
-        hint = (
-            f" Write --config_file={word}" if word.endswith(".gin") else suggestion(word, _FLAGS_OF)
-        )
-        _refuse(f"'{word}' is neither a command nor a flag.{hint}")
-    for name, flag in ours.items():
-        if flag.present and not _alias_target(flag) and name not in _FLAGS_OF[command]:
-            users = " and ".join(other for other, names in _FLAGS_OF.items() if name in names)
-            _refuse(f"--{name} is a flag of {users}, not of {command}.")
+    _check_words(command, stray)
+    _check_flags(command)
     _set_up_logging()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        has_workers = flags.FLAGS.vec_env_class not in (
-            "DummyVecEnv",
-            "ThreadedVecEnv",
-            "RayVecEnv",
-        )
-        if command in ("train", "check", "evaluate") and has_workers:
+        if command in _USING_ENVS and flags.FLAGS.vec_env_class not in _WITHOUT_WORKERS:
             from trainer.envs.vector.processes import warm_up
 
             warm_up()
@@ -85,6 +58,22 @@ def _main(words: list[str], ours: dict[str, flags.Flag]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _check_words(command: str, stray: list[str]) -> None:
+    """Refuse an unknown command, and words after any command but `report`."""
+    if command == "report" or (command in COMMANDS and not stray):
+        return
+    word = stray[0] if command in COMMANDS else command
+    hint = f" Write --config_file={word}" if word.endswith(".gin") else suggestion(word, COMMANDS)
+    _refuse(f"'{word}' is neither a command nor a flag.{hint}")
+
+
+def _check_flags(command: str) -> None:
+    """Refuse the flags of other commands."""
+    for flag in FLAGS:
+        if flags.FLAGS[flag.name].present and command not in flag.commands:
+            _refuse(f"--{flag.name} is a flag of {' and '.join(flag.commands)}, not of {command}.")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -106,20 +95,11 @@ def _set_up_logging() -> None:
         logging.get_absl_handler().setFormatter(PlainLines())
 
 
-def _alias_target(flag: flags.Flag) -> str | None:
-    match = re.fullmatch(r"Alias for --(\w+)\.", flag.help)
-    return match[1] if match else None
-
-
-def _help(heading: str, ours: dict[str, flags.Flag]) -> str:
+def _help(heading: str) -> str:
     lines = [heading, "flags:"]
-    for name, flag in ours.items():
-        if not _alias_target(flag):
-            aliases = [
-                f"--{other}" for other, alias in ours.items() if _alias_target(alias) == name
-            ]
-            also = f" (also {', '.join(aliases)})" if aliases else ""
-            lines.append(f"  --{name:<20} {flag.help.splitlines()[0].rstrip(';')}{also}")
-    return "\n".join(
-        [*lines, "", "A flag that is given wins over gin. --helpfull adds absl's own flags."]
-    )
+    for flag in FLAGS:
+        aliases = ", ".join(f"--{alias}" for alias in flag.aliases)
+        also = f" (also {aliases})" if aliases else ""
+        lines.append(f"  --{flag.name:<20} {flag.help}{also}")
+    lines += ["", "A flag that is given wins over gin. --helpfull adds absl's own flags."]
+    return "\n".join(lines)

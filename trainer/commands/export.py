@@ -1,18 +1,17 @@
 """`export`: a run's policy as an ONNX file that runs without this package."""
 
-from typing import Any
-
 from absl import logging
+from absl.flags import FlagValues
 
-from trainer.commands.configuring import configured, stored_config
-from trainer.commands.outputs import output_path, write_output
+from trainer.commands.arguments import configured, stored_config
+from trainer.storage.outputs import output_path, write_output
 
 
-def main(flags: Any) -> None:
+def main(flags: FlagValues) -> None:
     path = output_path(flags.to, "--to", (".onnx",))
     with configured(flags, stored_config(flags), needs="") as (settings, config):
-        from trainer.commands.policies import policy_of_run
-        from trainer.loop.onnx_export import to_onnx
+        from trainer.deploy.configured_policy import policy_of_run
+        from trainer.deploy.onnx_export import to_onnx
 
         given = (item[0] if isinstance(item, tuple | list) else item for item in settings.wrappers)
         wrappers = [getattr(wrapper, "__name__", str(wrapper)) for wrapper in given]

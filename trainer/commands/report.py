@@ -1,19 +1,18 @@
 """`report`: curves and a table across runs and seeds."""
 
-from typing import Any
-
 from absl import logging
+from absl.flags import FlagValues
 
-from trainer.commands.outputs import output_path, write_output
 from trainer.errors import ConfigError
 from trainer.experiments.report import page, picture, table
 from trainer.experiments.report.comparison import compare
+from trainer.storage.outputs import output_path, write_output
 
 _RENDERERS = {".html": page.render, ".png": picture.render, ".csv": table.render}
 _MAX_NOTES = 20
 
 
-def main(flags: Any, *folders: str) -> None:
+def main(flags: FlagValues, *folders: str) -> None:
     path = output_path(flags.to or "report.html", "--to", tuple(_RENDERERS))
     if not (sources := [*folders, *filter(None, [flags.output_dir])]):
         raise ConfigError("Name the folders that hold the runs: report runs/sweep --to=report.html")

@@ -1,15 +1,15 @@
 """`sweep`: one run folder for each combination of seeds and settings."""
 
-from typing import Any
+from absl.flags import FlagValues
 
-from trainer.commands.configuring import experiment_folder, read_flags
+from trainer.commands.arguments import experiment_folder, read_flags
 from trainer.errors import ConfigError
 from trainer.experiments.machines import Machines
 from trainer.experiments.sweep import grid
 from trainer.experiments.sweep.runner import sweep
 
 
-def main(flags: Any) -> None:
+def main(flags: FlagValues) -> None:
     folder, statements = experiment_folder(flags), read_flags(flags)
     if flags.seeds is not None and flags.seed is not None:
         raise ConfigError("Give --seeds or --seed, not both.")

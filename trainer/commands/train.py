@@ -1,24 +1,23 @@
-"""The default command."""
+"""`train`, the default command: train a new run, or resume one."""
 
 from pathlib import Path
-from typing import Any
 
-from trainer.commands.configuring import configured, stored_config, warn_of_unused
+from absl.flags import FlagValues
+
+from trainer.commands.arguments import configured, stored_config, warn_of_unused
 from trainer.storage.folder import CONFIG_FILE
 
 
-def main(flags: Any) -> None:
+def main(flags: FlagValues) -> None:
     names_only_a_run = flags.output_dir and not flags.config_file and not _names_a_task(flags)
-    with configured(flags, stored_config(flags) if names_only_a_run else None) as (
-        settings,
-        config,
-    ):
+    stored = stored_config(flags) if names_only_a_run else None
+    with configured(flags, stored) as (settings, config):
         from trainer.training import train
 
         train(settings, when_built=lambda: warn_of_unused(config, settings))
 
 
-def _names_a_task(flags: Any) -> bool:
+def _names_a_task(flags: FlagValues) -> bool:
     words = ["env_name", "env_class", "include"]
     if not (Path(flags.output_dir).expanduser() / CONFIG_FILE).is_file():
         words.append("dataset")  # For a run that exists, it says where the data has moved.

@@ -9,13 +9,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from absl import logging
 
-from trainer.errors import ConfigError, RunError
+from trainer.errors import ConfigError, RunError, suggestion
 from trainer.storage.archives import (
     DamagedError,
     checksum,
@@ -25,6 +25,8 @@ from trainer.storage.archives import (
     write_synced,
 )
 
+Archives = dict[str, Any]  # what goes into each file of a checkpoint, by the file's name
+
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"epoch-(\d+)(?:\+(\d+))?")
@@ -32,11 +34,13 @@ _SEGMENT_NAME = re.compile(r"[\w-]+\.safetensors")
 
 
 def checkpoint_name(epoch: int, steps_beyond: int = 0) -> str:
-    """After `epoch` epochs, and some steps of the next if a signal cut it short."""
+    """The name for `epoch` epochs, and some steps of the next if a signal cut that short."""
     return f"epoch-{epoch:06d}" + (f"+{steps_beyond}" if steps_beyond else "")
 
 
 class Checkpoint:
+    """One checkpoint, whose manifest has been read and checked."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -61,6 +65,12 @@ class Checkpoint:
     def read(self, archive: str) -> Any:
         return read_archive(self.path / f"{archive}.safetensors", self._archives[archive])
 
+    def read_if_any(self, archive: str) -> Any:
+        return self.read(archive) if self.has(archive) else None
+
+    def read_all(self) -> Archives:
+        return {archive: self.read(archive) for archive in self._archives}
+
     def read_segments(self) -> Iterator[Any]:
         for name, expected in self.segments.items():
             if not _SEGMENT_NAME.fullmatch(name):
@@ -69,11 +79,13 @@ class Checkpoint:
 
 
 class Checkpoints:
+    """All the checkpoints of one run."""
+
     def __init__(self, run_folder: Path) -> None:
         self.path = run_folder / "checkpoints"
 
     def names(self) -> list[str]:
-        """Newest first."""
+        """The checkpoints' names, newest first."""
         found = filter(None, (_NAME.fullmatch(path.name) for path in self.path.glob("epoch-*")))
         return [m[0] for m in sorted(found, key=lambda m: (-int(m[1]), -int(m[2] or 0)))]
 
@@ -99,15 +111,26 @@ class Checkpoints:
             )
         return None
 
-    def add_segment(self, name: str, nest: Any) -> dict[str, str]:
-        """Write a segment, and return its entry for `save`."""
-        folder, name = self.path / "segments", f"{name}.safetensors"
-        with self._writing(folder / ".partial"):
-            folder.mkdir(parents=True, exist_ok=True)
-            written = write_archive(folder / ".partial", nest)
-            (folder / ".partial").replace(folder / name)
-            _sync_folder(folder)
-        return {name: written}
+    def extend_segments(
+        self, name: str, earlier: dict[str, str], new: Iterable[dict[str, Any]], first_needed: int
+    ) -> dict[str, str]:
+        """Write the `new` segments of a checkpoint, and return all that it needs, for `save`.
+
+        Each segment says which row is its 'last'. Earlier ones that end before `first_needed` go.
+        """
+        segments = {
+            file: written for file, written in earlier.items() if _last_row(file) >= first_needed
+        }
+        folder = self.path / "segments"
+        stem = re.sub(r"[^\w-]", "_", name)
+        for segment in new:
+            file = f"{stem}-rows-{segment['last']}.safetensors"
+            with self._writing(folder / ".partial"):
+                folder.mkdir(parents=True, exist_ok=True)
+                segments[file] = write_archive(folder / ".partial", segment)
+                (folder / ".partial").replace(folder / file)
+                _sync_folder(folder)
+        return segments
 
     def save(
         self, name: str, facts: dict[str, Any], archives: dict[str, Any], segments: dict[str, str]
@@ -170,6 +193,49 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self.path}: {error.strerror}. Earlier checkpoints "
                 "are whole; run the same command again to resume."
             ) from None
+
+
+def find_checkpoint(
+    folder: str | os.PathLike, which: str | int, archives: tuple[str, ...]
+) -> Checkpoint:
+    """A run's 'last' or 'best' checkpoint, or an epoch's, in which these archives are whole."""
+    checkpoints = Checkpoints(Path(folder).expanduser())
+    newest = checkpoints.newest_whole(archives)
+    if newest is None:
+        raise ConfigError(
+            f"{folder} holds no checkpoint. Give the folder of a run, as in --output_dir."
+        )
+    if which == "last":
+        return newest
+    if which == "best":
+        name = newest.facts["best"]
+        if not name:
+            raise ConfigError(
+                f"{folder} has no best checkpoint: its best_metric was never measured."
+            )
+    else:
+        name = _name_of_epoch(checkpoints, str(which), folder)
+    try:
+        found = Checkpoint(checkpoints.path / Path(name).name)
+        for archive in archives:
+            found.read(archive)
+    except DamagedError as error:
+        raise ConfigError(f"The checkpoint {name} of {folder} is damaged: {error}.") from None
+    return found
+
+
+def _name_of_epoch(checkpoints: Checkpoints, epoch: str, folder: str | os.PathLike) -> str:
+    names = checkpoints.names()
+    if epoch.isdecimal() and checkpoint_name(int(epoch)) in names:
+        return checkpoint_name(int(epoch))
+    numbers = (name.removeprefix("epoch-") for name in names)
+    choices = ["last", "best", *(str(int(number)) for number in numbers if number.isdecimal())]
+    hint = suggestion("" if epoch.isdecimal() else epoch, choices)  # No number is near another.
+    raise ConfigError(f"{folder} has no checkpoint '{epoch}'.{hint}")
+
+
+def _last_row(segment_file: str) -> int:
+    return int(segment_file.removesuffix(".safetensors").rpartition("-")[2])
 
 
 def _manifest_checksum(version: int, content: Any) -> str:

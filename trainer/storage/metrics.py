@@ -16,8 +16,9 @@ _EVENTS = "events.out.tfevents."
 
 
 class MetricsLog:
-    """`sizes` is what `sync` returned at the checkpoint being resumed; later writes are cut off.
+    """A run's two logs, open for writing.
 
+    `sizes` is what `sync` returned at the checkpoint being resumed; later writes are cut off.
     Only cutting the files themselves gives TensorBoard's two loaders the same history.
     """
 
@@ -38,16 +39,21 @@ class MetricsLog:
         self._write_event(file_version="brain.Event:2")
         self._write_event(step=step and step + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, counters: dict[str, int], scalars: dict[str, float], step: int) -> None:
+    def write(
+        self, counters: dict[str, int], scalars: dict[str, float], step: int
+    ) -> dict[str, Any]:
+        """Log an epoch, and return its line of metrics.jsonl."""
         finite = {tag: value if math.isfinite(value) else None for tag, value in scalars.items()}
         self._lines.write(json.dumps(counters | finite).encode() + b"\n")
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self.write_summary(Summary(value=values), step)
+        return counters | finite
 
     def write_summary(self, summary: Summary, step: int) -> None:
         self._write_event(step=step, summary=summary)
 
     def sync(self) -> dict[str, int]:
+        """Make the logs durable, and return the size of each file."""
         for file in (self._lines, self._events):
             os.fsync(file.fileno())
             self._sizes[Path(file.name).name] = os.fstat(file.fileno()).st_size

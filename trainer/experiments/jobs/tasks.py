@@ -1,6 +1,7 @@
 """What a job's process does. Each job has a new one, so no run sees anything of another."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -11,7 +12,6 @@ from absl import flags
 from absl import logging as absl_logging
 
 from trainer import training
-from trainer.config import registry
 from trainer.configuring import applied, unused_bindings
 from trainer.envs.vector.ray_code import own_modules
 from trainer.errors import ConfigError, RunError
@@ -27,11 +27,10 @@ from trainer.experiments.jobs.job import (
     Outcome,
     Rehearsal,
 )
-from trainer.loop import opening
-from trainer.loop.environments import training_factory
-from trainer.loop.parts import Parts, algorithm_class
-from trainer.loop.persistence import start_from
-from trainer.loop.settings import Settings
+from trainer.run.build import build_run
+from trainer.run.environments import training_factory
+from trainer.run.settings import Settings
+from trainer.run.stored_config import effective_config, is_users_setting
 from trainer.system.progress import PlainLines
 
 # Weights times batch rows, from which an update is spread over threads.
@@ -62,52 +61,42 @@ def perform(job: Job) -> Outcome:
 
 
 def _describe(job: Job) -> Description:
-    with applied(job.statements) as (s, _):
-        algorithm_class(s)
-        return _description(s)._replace(modules=own_modules(training_factory(s)))
+    with applied(job.statements) as (settings, _):
+        return _description(settings)._replace(modules=own_modules(training_factory(settings)))
 
 
-def _description(s: Settings) -> Description:
-    config = opening.effective_config(training.train_rl, s)
-    owners = {name: name.rpartition(".")[0].split("/")[-1] for name in config.settings}
-    users = [
-        name for name, own in owners.items() if not registry.is_ours(registry.matching(own)[0])
-    ]
-    classes = {
-        role: [base.__name__ for base in found.__mro__]
-        for role in ("algorithm", "curiosity")
-        if isinstance(found := getattr(s, role, None), type)
-    }
-    return Description(config.settings, users, list(s.import_paths), [], classes)
+def _description(settings: Settings) -> Description:
+    classes = {"algorithm": [base.__name__ for base in settings.algorithm_class.__mro__]}
+    if isinstance(settings.curiosity, type):
+        classes["curiosity"] = [base.__name__ for base in settings.curiosity.__mro__]
+    config = effective_config(training.train_rl, settings)
+    users = [name for name in config.settings if is_users_setting(name)]
+    return Description(config.settings, users, list(settings.import_paths), [], classes)
 
 
 def _rehearse(job: Job) -> Rehearsal:
     with (
-        applied(job.statements, find_modules=False) as (s, config),
-        contextlib.ExitStack() as cleanup,
+        applied(job.statements, find_modules=False) as (settings, config),
+        contextlib.closing(build_run(settings, job.folder)) as run,
+        run.process_state,
     ):
-        parts = Parts(s, job.folder, cleanup)
-        if s.init_from:
-            start_from(parts, s.init_from)
-        algorithm = parts.algorithm
-        weights = sum(p.numel() for p in algorithm.parameters() if p.requires_grad)
-        rows = getattr(algorithm, "batch_size", None) or parts.cycle_size
+        algorithm = run.agent.algorithm
+        rows = getattr(algorithm, "batch_size", None) or run.cycle.size
         is_eager_alone = torch.get_num_threads() == 1
-        is_large = not is_eager_alone or weights * rows >= _WORK_FOR_THREADS
+        is_large = not is_eager_alone or run.agent.weight_count * rows >= _WORK_FOR_THREADS
         return Rehearsal(
-            _description(s),
-            parts.clock.total_steps,
-            s.num_threads or (ALL_THREADS if is_large else 1),
-            is_large and is_eager_alone and not s.num_threads,
+            _description(settings),
+            run.clock.total_steps,
+            settings.num_threads or (ALL_THREADS if is_large else 1),
+            is_large and is_eager_alone and not settings.num_threads,
             algorithm.depends_on_length,
-            tuple(unused_bindings(config, s)),
+            tuple(unused_bindings(config, settings)),
         )
 
 
 def _train(job: Job) -> None:
-    with applied(job.statements, find_modules=False) as (s, _):
-        s.output_dir = job.folder
-        training.train(s)
+    with applied(job.statements, find_modules=False) as (settings, _):
+        training.train(dataclasses.replace(settings, output_dir=job.folder))
 
 
 class _Warnings(logging.Handler):

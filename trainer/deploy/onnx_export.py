@@ -1,0 +1,126 @@
+"""The deterministic policy as an ONNX model, from raw observations to the environment's actions."""
+
+import contextlib
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.accelerate.capture import Accelerator
+from trainer.envs.spaces import Leaf
+from trainer.envs.spec import MASK
+from trainer.errors import RunError
+from trainer.networks.memory import MEMORY
+from trainer.networks.policy import Policy
+from trainer.run.actor import Actor
+
+_TRIAL_ROWS = (1, 64)
+_TIE_SHARE = 0.04  # of discrete actions that rounding may flip, where options are about as good
+
+
+class _Deployed(nn.Module):
+    def __init__(self, policy: Policy, names: list[str]) -> None:
+        super().__init__()
+        self.policy, self._names = policy, names
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        obs, spec = dict(zip(self._names, inputs, strict=True)), self.policy.spec
+        action, state = self.policy.act(obs, {MEMORY: obs.get("state_in", inputs[0])}, True)
+        packed = self.policy.head.packed(action).reshape(-1, spec.action_size)
+        parts = packed.split([leaf.size for leaf in spec.actions], 1)
+        return *map(_into_space, parts, spec.actions), *state.values()
+
+
+def _into_space(part: Tensor, leaf: Leaf) -> Tensor:
+    """As `EnvSpec.unpack_leaves`."""
+    dtype = torch.from_numpy(np.zeros(0, leaf.dtype)).dtype
+    if leaf.kind == "discrete":
+        part = part.long() + torch.tensor(leaf.low.astype(np.int64).ravel())
+    elif dtype != part.dtype:
+        low, high = (torch.tensor(x.astype(np.float64).ravel()) for x in (leaf.low, leaf.high))
+        part = (part if dtype.is_floating_point else part.round()).double().clamp(low, high)
+    return part.to(dtype).reshape(-1, *leaf.shape)
+
+
+def to_onnx(policy: Policy, wrappers: list[str]) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reads the switch on import
+    import onnxruntime as runtime
+
+    example = _random_inputs(policy, 2)
+    outputs = [leaf.name for leaf in policy.spec.actions] + ["state_out"] * bool(policy.memory)
+    with _quiet():
+        program = torch.onnx.export(
+            _Deployed(policy, list(example)).eval(),
+            tuple(map(torch.from_numpy, example.values())),
+            input_names=list(example),
+            output_names=outputs,
+            dynamic_shapes=(tuple({0: "batch"} for _ in example),),
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:  # which holds stack traces, with the paths of this machine
+        del node.metadata_props[:]
+    model.metadata_props.add(key="wrappers_not_included", value=json.dumps(wrappers))
+    session = runtime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    for rows in _TRIAL_ROWS:
+        inputs = _random_inputs(policy, rows)
+        for name, got, expected in zip(
+            outputs, session.run(None, inputs), _act(policy, inputs), strict=True
+        ):
+            wrong = ~np.isclose(got, expected, rtol=1e-3, atol=1e-4)
+            if got.dtype != expected.dtype or wrong.mean() > _TIE_SHARE * (got.dtype.kind != "f"):
+                raise RunError(
+                    f"The ONNX model's '{name}' differs from the policy's. Nothing was written."
+                )
+    return model
+
+
+def _act(policy: Policy, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Through the code that evaluation uses."""
+    actor = Actor(policy, len(next(iter(inputs.values()))), Accelerator(False), deterministic=True)
+    if policy.memory:
+        actor.load_state({MEMORY: torch.from_numpy(inputs["state_in"])})
+    actions = policy.spec.unpack_leaves(actor(inputs))
+    return actions + ([actor.state[MEMORY].numpy()] if policy.memory else [])
+
+
+def _random_inputs(policy: Policy, rows: int) -> dict[str, np.ndarray]:
+    rng, spec, inputs = np.random.default_rng(rows), policy.spec, {}
+    for leaf in spec.observations:
+        if leaf.name in policy.features.reader.names:
+            low, high = (
+                bound.astype(np.float64).clip(-1e18, 1e18) for bound in (leaf.low, leaf.high)
+            )
+            values = rng.normal(size=(rows, *leaf.shape))
+            if leaf in policy.normalizer.leaves:
+                mean, scale = (x.numpy() for x in policy.normalizer.statistics(leaf.name))
+                values = mean + values / scale
+            elif leaf.dtype.kind != "f":
+                values = np.floor(rng.uniform(low, np.minimum(high, low + 1e6) + 1, values.shape))
+            inputs[leaf.name] = values.clip(low, high).astype(leaf.dtype)
+    if spec.masked:
+        inputs[MASK] = rng.random((rows, sum(spec.choices))) < 0.7
+        inputs[MASK][:, np.cumsum(spec.choices) - 1] = True
+    if policy.memory:
+        inputs["state_in"] = rng.uniform(-1, 1, (rows, policy.memory.state_size)).astype(np.float32)
+    return inputs
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's remarks concern its own internals."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

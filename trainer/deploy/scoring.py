@@ -1,0 +1,93 @@
+"""Score a policy on fresh episodes, and film it: what `evaluate` does."""
+
+import contextlib
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+
+from trainer.accelerate.capture import Accelerator
+from trainer.envs.suites import explaining_missing_extras
+from trainer.envs.vector.base import Episode
+from trainer.networks.policy import Policy
+from trainer.run import environments, generators
+from trainer.run.camera import Camera, Video
+from trainer.run.player import Player
+from trainer.run.recording import recorded_once
+from trainer.run.settings import Settings
+from trainer.storage.dashboards import gif
+from trainer.storage.metrics import Means
+from trainer.storage.outputs import write_output
+from trainer.system.seeds import EVALUATION_ENVS, derive_seed
+
+VIDEO_SUFFIXES = (".gif", ".mp4")
+
+
+class Score(TypedDict):
+    """The result of an evaluation."""
+
+    mean_return: float
+    std_return: float
+    mean_length: float
+    returns: list[float]  # of each episode
+    info: dict[str, float]  # the means of the numbers in each episode's last `info`
+
+
+def score_policy(
+    policy: Policy,
+    settings: Settings,
+    accelerator: Accelerator,
+    first_index: int,
+    video: Path | None = None,
+) -> Score:
+    """Play `settings.eval_episodes` in new environments, which are numbered from `first_index`."""
+    if settings.has_only_data:
+        environments.no_environment()
+    factory = environments.evaluation_factory(settings, first_index)
+    deterministic = settings.eval_deterministic
+    # Not the seeds of the evaluations during training, on which `best` was chosen.
+    seed = derive_seed(settings.seed, EVALUATION_ENVS, 1)
+    with (
+        generators.seeded(seed),
+        environments.start(settings, factory, settings.eval_env_count, for_evaluation=True) as envs,
+    ):
+        envs.reset(seed)
+        policy.spec = environments.spec_for_acting(envs.spec, policy.spec)
+        with recorded_once(settings, envs.spec, factory) as record:
+            max_steps = settings.eval_max_steps
+            player = Player(policy, envs, accelerator, deterministic, max_steps, record)
+            episodes = player.play(settings.eval_episodes, seed)
+    if video:
+        with generators.seeded(seed), contextlib.closing(Camera(factory)) as camera:
+            recorded = camera.record(
+                policy, accelerator.device, deterministic, derive_seed(seed, 0)
+            )
+        write_output(video, _encode(recorded, video.suffix.lower()))
+    return _score_of(episodes)
+
+
+def _score_of(episodes: list[Episode]) -> Score:
+    returns = [episode.reward for episode in episodes]
+    info = Means()
+    for episode in episodes:
+        for key, value in episode.info.items():
+            info.add(key, value)
+    return {
+        "mean_return": float(np.mean(returns)),
+        "std_return": float(np.std(returns)),
+        "mean_length": float(np.mean([episode.length for episode in episodes])),
+        "returns": returns,
+        "info": info.take(),
+    }
+
+
+def _encode(video: Video, suffix: str) -> bytes:
+    if suffix == ".gif":
+        return gif(video.frames, video.fps)
+    with explaining_missing_extras():
+        import imageio.v3 as imageio
+        import imageio_ffmpeg  # noqa: F401
+
+    return imageio.imwrite(
+        "<bytes>", video.frames, extension=".mp4", fps=video.fps, macro_block_size=2
+    )

@@ -1,1 +1,0 @@
-"""The parts that the epoch loop drives: collecting, evaluating, reporting, saving and resuming."""

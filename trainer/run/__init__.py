@@ -1,0 +1,1 @@
+"""One run, in the terms of RL: its agent, its cycle, its evaluators, and its folder."""

@@ -1,0 +1,94 @@
+"""A policy acting for a fixed number of environments, through one captured call a step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from trainer.accelerate.capture import Accelerator, Captured
+from trainer.accelerate.generators import DRAWING
+from trainer.envs.spec import MASK, Obs
+from trainer.networks.policy import Policy
+
+
+class Actor:
+    """Calls a policy for `n` environments, and carries its state from step to step.
+
+    Its inputs, outputs and state are tensors that stay put, so a replay takes no arguments.
+    """
+
+    def __init__(
+        self, policy: Policy, n: int, accelerator: Accelerator, deterministic: bool
+    ) -> None:
+        self._policy = policy
+        self._n = n
+        self._deterministic = deterministic
+
+        def mirrored(shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, torch.Tensor]:
+            """An array and a tensor for the same data. On the CPU, they share their memory."""
+            array = np.zeros((n, *shape), dtype)
+            return array, torch.from_numpy(array).to(accelerator.device)
+
+        needed = [*policy.features.reader.names, MASK]
+        layout = policy.spec.observation_layout()
+        # The captured functions read only the tensors, so the arrays are kept apart from them.
+        self._obs_arrays: Obs = {}
+        self._obs: Obs = {}
+        for name in layout:
+            if name in needed:
+                self._obs_arrays[name], self._obs[name] = mirrored(*layout[name])
+        self.action, self._action = mirrored(*policy.head.packed.layout)  # as the ring stores it
+        self._packed_array, self._packed = mirrored(*policy.spec.action_layout())
+        self._on_cpu = self._action.is_cpu
+        self.state = policy.initial_state(n)
+        self.captured = Captured(self._act, "Acting", accelerator)
+        self.captured_random = Captured(self._act_randomly, "Random acting", accelerator)
+
+    def __call__(self, obs: Obs, randomly: bool = False, goes_on: bool = False) -> np.ndarray:
+        """The packed actions, which the next call overwrites.
+
+        `goes_on` says that only the environments have run since the last call.
+        """
+        for name, array in self._obs_arrays.items():
+            array[...] = obs[name]
+            if not self._on_cpu:
+                self._obs[name].copy_(torch.from_numpy(array))
+        captured = self.captured_random if randomly else self.captured
+        if goes_on:
+            captured.again()
+        else:
+            captured()
+        if not self._on_cpu:
+            self.action[...] = self._action.cpu()
+            self._packed_array[...] = self._packed.cpu()
+        return self._packed_array
+
+    def restart(self, envs: Sequence[int]) -> None:
+        """These environments begin new episodes."""
+        if self.state and len(rows := list(envs)):
+            with DRAWING:
+                for name, fresh in self._policy.initial_state(len(rows)).items():
+                    self.state[name][rows] = fresh
+
+    def refresh(self, step: int) -> None:
+        """Redraw exploration that is held for a while. Called before each step."""
+        if self.state:
+            with DRAWING:
+                self._policy.head.refresh(self.state, step)
+
+    def load_state(self, state: dict[str, torch.Tensor]) -> None:
+        for name, value in state.items():
+            self.state[name].copy_(value)
+
+    @torch.no_grad()
+    def _act(self) -> None:
+        action, changed = self._policy.act(dict(self._obs), self.state, self._deterministic)
+        self.load_state(changed)
+        self._publish(action)
+
+    def _act_randomly(self) -> None:
+        self._publish(self._policy.head.packed.random(self._n, self._obs.get(MASK)))
+
+    def _publish(self, action: torch.Tensor) -> None:
+        self._action.copy_(action)
+        self._packed.copy_(self._policy.head.packed(action))

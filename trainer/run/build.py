@@ -1,0 +1,187 @@
+"""Build a run from its settings, writing nothing. Whatever is wrong with them shows up here.
+
+Each "is there a …?" is answered once, here, by choosing an object. The order of the steps fixes the
+order of random draws, and so the run's results.
+"""
+
+import contextlib
+import math
+from pathlib import Path
+
+import torch
+from absl import logging
+
+from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Setup
+from trainer.algorithms.core.off_policy import OffPolicy
+from trainer.config.imports import extend_import_path
+from trainer.envs.differences import spec_differences
+from trainer.envs.spec import EnvSpec, Obs
+from trainer.envs.vector.base import VecEnv
+from trainer.errors import ConfigError
+from trainer.run import environments, generators, hardware
+from trainer.run.agent import Agent
+from trainer.run.bonus import make_bonus
+from trainer.run.callbacks import Callbacks
+from trainer.run.camera import Camera
+from trainer.run.cycle import Cycle, OfflineCycle, OnlineCycle
+from trainer.run.evaluators import (
+    EpisodeEvaluator,
+    Evaluator,
+    HeldOutEvaluator,
+    VideoEvaluator,
+    evaluation_seed,
+)
+from trainer.run.init_from import start_from
+from trainer.run.live_run import LiveRun
+from trainer.run.normalization import Normalization
+from trainer.run.offline import learns_offline, normalizes_observations
+from trainer.run.overlapped_cycle import OverlappedCycle
+from trainer.run.player import Player
+from trainer.run.process_state import ProcessState
+from trainer.run.recording import MinariRecorder, Recorder
+from trainer.run.settings import Settings
+from trainer.run.training_data import TrainingData
+from trainer.run.watched_metric import check_metric
+from trainer.storage.checkpoints import Checkpoints
+from trainer.system.seeds import NETWORKS, TRAINING_ENVS, derive_seed
+
+
+def build_run(settings: Settings, output_dir: Path) -> LiveRun:
+    """A run at its first step, which the caller must close. Training, `check` and sweeps use it."""
+    extend_import_path(settings.import_paths)
+    offline = learns_offline(settings)
+    hardware.check_device(settings.device)
+    check_metric(settings.best_metric, not settings.has_only_data, "train_rl.best_metric")
+    callbacks = Callbacks(settings)
+
+    with ProcessState() as process_state, contextlib.ExitStack() as resources:
+        torch.set_num_threads(1)
+        generators.seed(derive_seed(settings.seed))
+        data = None
+        if settings.dataset is not None:
+            data = resources.enter_context(TrainingData(settings))
+
+        # Both sets of environments start before either is waited for.
+        envs = None if offline else _start_training_envs(settings, resources)
+        eval_envs = _start_evaluation_envs(settings, resources) if settings.evaluates else None
+        obs = envs.reset(derive_seed(settings.seed, TRAINING_ENVS)) if envs else {}
+        spec = envs.spec if envs else _offline_spec(settings, data, eval_envs)
+        if spec.ignored:
+            logging.warning("Text is left out of the observation: %s.", ", ".join(spec.ignored))
+
+        any_envs = envs or eval_envs
+        setup = Setup(
+            spec=spec,
+            n_envs=envs.n_envs if envs else 1,
+            normalize_observations=normalizes_observations(settings),
+            seed=settings.seed,
+            accelerator=hardware.choose_accelerator(settings, spec),
+            folder=output_dir,
+            with_env=any_envs.with_first if any_envs else None,
+            clock=Clock(offline=offline),
+        )
+        agent = _build_agent(settings, setup, data)
+        cycle = (
+            _online_cycle(settings, agent, envs, obs, resources) if envs else OfflineCycle(agent)
+        )
+        resources.callback(cycle.close)
+        evaluators = _episode_evaluators(settings, agent, eval_envs, resources) if eval_envs else []
+        if data and len(data.held_out):
+            assert isinstance(agent.algorithm, OffPolicy)
+            evaluators.append(
+                HeldOutEvaluator(settings, agent.algorithm, agent.experience, data.held_out)
+            )
+
+        if not Checkpoints(output_dir).names():  # A run that resumes has weights of its own.
+            start_from(agent, settings)
+        agent.clock.epoch_size = math.ceil(settings.steps_per_epoch / cycle.size) * cycle.size
+        agent.clock.total_steps = settings.last_step(agent.clock)
+        return LiveRun(
+            settings=settings,
+            output_dir=output_dir,
+            process_state=process_state,
+            agent=agent,
+            cycle=cycle,
+            evaluators=evaluators,
+            eval_envs=eval_envs,
+            data=data,
+            callbacks=callbacks,
+            resources=resources.pop_all(),
+        )
+
+
+def _start_training_envs(settings: Settings, resources: contextlib.ExitStack) -> VecEnv:
+    factory = environments.training_factory(settings)
+    return resources.enter_context(environments.start(settings, factory, settings.n_envs))
+
+
+def _start_evaluation_envs(settings: Settings, resources: contextlib.ExitStack) -> VecEnv:
+    factory = environments.evaluation_factory(settings, first_index=settings.n_envs)
+    with generators.seeded(evaluation_seed(settings)):
+        envs = environments.start(settings, factory, settings.eval_env_count, for_evaluation=True)
+    return resources.enter_context(envs)
+
+
+def _evaluation_spec(settings: Settings, eval_envs: VecEnv) -> EnvSpec:
+    """The environments' spec, which only a reset shows whole."""
+    seed = evaluation_seed(settings)
+    with generators.seeded(seed):
+        eval_envs.reset(seed)
+    return eval_envs.spec
+
+
+def _offline_spec(
+    settings: Settings, data: TrainingData | None, eval_envs: VecEnv | None
+) -> EnvSpec:
+    """The spec of the environment if the run names one, and else of the data."""
+    if data and settings.has_only_data:
+        return data.spec()
+    with contextlib.ExitStack() as briefly:  # if nothing is evaluated
+        return _evaluation_spec(settings, eval_envs or _start_evaluation_envs(settings, briefly))
+
+
+def _build_agent(settings: Settings, setup: Setup, data: TrainingData | None) -> Agent:
+    generators.seed(derive_seed(settings.seed, NETWORKS))
+    algorithm = settings.algorithm(setup)
+    experience = data.load(algorithm) if data else algorithm.make_experience()
+    hardware.set_eager_threads(settings, setup.accelerator, algorithm.policy)
+    normalization = Normalization(algorithm, experience, settings.normalize_rewards)
+    return Agent(algorithm, experience, normalization, make_bonus(settings, algorithm, experience))
+
+
+def _online_cycle(
+    settings: Settings, agent: Agent, envs: VecEnv, obs: Obs, resources: contextlib.ExitStack
+) -> Cycle:
+    recorder = Recorder()
+    if settings.trajectory_dump_dir is not None:
+        factory = environments.training_factory(settings)
+        recorder = MinariRecorder(settings, envs.spec, factory, agent.algorithm.setup.folder)
+    resources.callback(recorder.close)
+    if not settings.async_mode:
+        return OnlineCycle(agent, envs, obs, recorder, settings.restore_envs)
+    logging.info(
+        "Collecting overlaps learning, with a policy that is one cycle old. Such a run cannot "
+        "be repeated exactly."
+    )
+    return OverlappedCycle(agent, envs, obs, recorder, settings.restore_envs)
+
+
+def _episode_evaluators(
+    settings: Settings, agent: Agent, eval_envs: VecEnv, resources: contextlib.ExitStack
+) -> list[Evaluator]:
+    policy, accelerator = agent.algorithm.policy, agent.algorithm.setup.accelerator
+    if not agent.clock.offline:  # An offline run's spec is that of these very environments.
+        differences = spec_differences(_evaluation_spec(settings, eval_envs), policy.spec)
+        if differences:
+            raise ConfigError(f"In the evaluation environment, {' and '.join(differences)}.")
+    deterministic, max_steps = settings.eval_deterministic, settings.eval_max_steps
+    player = Player(policy, eval_envs, accelerator, deterministic, max_steps)
+    evaluators: list[Evaluator] = [EpisodeEvaluator(settings, player)]
+    if settings.eval_video:
+        index = settings.n_envs + settings.eval_env_count
+        with generators.seeded(evaluation_seed(settings)):
+            camera = Camera(environments.evaluation_factory(settings, index))
+        resources.callback(camera.close)
+        evaluators.append(VideoEvaluator(settings, camera, policy, accelerator.device))
+    return evaluators

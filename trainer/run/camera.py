@@ -1,0 +1,65 @@
+"""Film a policy."""
+
+import os
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.accelerate.capture import Accelerator
+from trainer.envs import suites
+from trainer.envs.factory import EnvFactory
+from trainer.envs.vector.grouped import DummyVecEnv
+from trainer.errors import ConfigError
+from trainer.networks.policy import Policy
+from trainer.run import generators
+from trainer.run.actor import Actor
+
+MAX_VIDEO_FRAMES = 1000
+
+
+class Video(NamedTuple):
+    frames: list[np.ndarray]  # each [height, width, colour]
+    fps: float
+
+
+class Camera:
+    """Renders episodes, in an environment of its own."""
+
+    def __init__(self, factory: EnvFactory) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        self._envs = DummyVecEnv(factory.rendering(), 1)
+        try:
+            self._envs.reset(0)
+            self._render()
+        except BaseException:
+            self._envs.close()
+            raise
+        self._fps = self._envs.call("metadata")[0].get("render_fps") or 30
+
+    def record(self, policy: Policy, device: str, deterministic: bool, seed: int) -> Video:
+        """A video of one episode, or of its first `MAX_VIDEO_FRAMES` steps."""
+        frames = []
+        with generators.seeded(seed):
+            actor = Actor(policy, 1, Accelerator(False, device=device), deterministic)
+            obs = self._envs.reset(seed)
+            for number in range(MAX_VIDEO_FRAMES):
+                frames.append(self._render())
+                actor.refresh(number)
+                step = self._envs.step(actor(obs))
+                if step.episodes:
+                    break
+                obs = step.obs
+        return Video(frames, self._fps)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _render(self) -> np.ndarray:
+        frame = self._envs.with_first(suites.render)
+        if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
+            raise ConfigError("A video needs an environment whose render() returns an RGB array.")
+        return frame.astype(np.uint8)

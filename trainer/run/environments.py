@@ -1,0 +1,116 @@
+"""Choose and start the training and evaluation environments that the settings describe."""
+
+from pathlib import Path
+from typing import NoReturn
+
+from absl import logging
+
+from trainer.config import registry
+from trainer.envs.differences import FROM_DATA, data_differences, spec_differences
+from trainer.envs.factory import EnvFactory
+from trainer.envs.native.backend import NativeVecEnv, has_native_version
+from trainer.envs.spec import EnvSpec
+from trainer.envs.vector.adapter import VectorAdapter
+from trainer.envs.vector.base import VecEnv
+from trainer.envs.vector.subproc import SubprocVecEnv
+from trainer.errors import ConfigError, suggestion
+from trainer.run.settings import Settings, without_arguments
+
+_BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv", "RayVecEnv")
+
+
+def no_environment() -> NoReturn:
+    raise ConfigError(
+        "This run has only a dataset. Name an environment to act in, as with "
+        "--config=\"train_rl.env_name = 'Pendulum-v1'\"."
+    )
+
+
+def _needs_none(settings: Settings) -> bool:
+    """Whether the run does without an environment.
+
+    An offline algorithm does so without a dataset too, so that it is told to bring one.
+    """
+    if settings.has_environment:
+        return False
+    return settings.dataset is not None or getattr(settings.algorithm, "offline", False)
+
+
+def training_factory(settings: Settings) -> EnvFactory:
+    if _needs_none(settings):
+        return EnvFactory(no_environment)
+    return EnvFactory.resolve(
+        settings.env_name,
+        settings.env_class,
+        settings.env_kwargs,
+        settings.wrappers,
+        settings.env_index_kwarg,
+    )
+
+
+def evaluation_factory(settings: Settings, first_index: int) -> EnvFactory:
+    if _needs_none(settings):
+        return EnvFactory(no_environment)
+    kwargs = (settings.env_kwargs or {}) | (settings.eval_env_kwargs or {})
+    wrappers = settings.wrappers if settings.eval_wrappers is None else settings.eval_wrappers
+    return EnvFactory.resolve(
+        settings.env_name,
+        settings.env_class,
+        kwargs,
+        wrappers,
+        settings.env_index_kwarg,
+        first_index,
+    )
+
+
+def overridden_bindings(settings: Settings) -> list[str]:
+    """The bindings that lose to `env_class`, or to arguments given in `env_kwargs`."""
+    factory = training_factory(settings)
+    lost = []
+    if settings.env_name and settings.env_class:
+        lost.append("train_rl.env_name")
+    if found := factory.configurable():
+        given = getattr(factory.source, "kwargs", {}) | factory.arguments(0)
+        bound = registry.bindings().get(("", found.selector), {})
+        lost += [f"{registry.short_name(found)}.{name}" for name in bound if name in given]
+    return lost
+
+
+def subject_of(settings: Settings) -> str:
+    """The name of the environment, or else of the dataset."""
+    if settings.has_only_data:
+        return Path(settings.dataset or "").name
+    return training_factory(settings).name
+
+
+def start(
+    settings: Settings, factory: EnvFactory, count: int, for_evaluation: bool = False
+) -> VecEnv:
+    """Start `count` environments on the run's backend."""
+    backend = settings.vec_env_class
+    name = getattr(without_arguments(backend), "__name__", repr(backend))
+    if name not in _BACKENDS and not (isinstance(backend, type) and issubclass(backend, VecEnv)):
+        message = f"{name} is not a vector backend.{suggestion(name, _BACKENDS)}"
+        raise ConfigError(message, "train_rl.vec_env_class")
+    if factory.is_vector:
+        return VectorAdapter(factory, count)
+    if name == NativeVecEnv.__name__ and for_evaluation:  # Scores come from the real thing.
+        backend = SubprocVecEnv
+    return backend(factory, count)
+
+
+def mention_native_version(settings: Settings) -> None:
+    factory = training_factory(settings)
+    if settings.vec_env_class is not NativeVecEnv and has_native_version(factory):
+        logging.info(
+            "%s has a faster, compiled version: --vec_env_class=NativeVecEnv", factory.name
+        )
+
+
+def spec_for_acting(found: EnvSpec, trained: EnvSpec) -> EnvSpec:
+    """The spec with which a saved policy acts in the environment of `found`, if it can."""
+    from_data = trained.description.get(FROM_DATA)
+    compare = data_differences if from_data else spec_differences
+    if differences := compare(found, trained):
+        raise ConfigError(f"The environment does not fit the policy: {' and '.join(differences)}.")
+    return found if from_data else trained

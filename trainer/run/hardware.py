@@ -1,0 +1,52 @@
+"""Choose the device and the number of threads."""
+
+import re
+
+import torch
+
+from trainer.accelerate.capture import Accelerator
+from trainer.envs.spec import EnvSpec
+from trainer.errors import ConfigError
+from trainer.networks.encoders import has_large_images
+from trainer.networks.observations import encoder_space
+from trainer.run.settings import Settings
+from trainer.system.machine import DEFAULT_THREAD_LIMIT, usable_cores
+
+_PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
+
+
+def check_device(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise ConfigError(
+            f"The device is auto, cpu, cuda, cuda:N or mps, not '{name}'.", "train_rl.device"
+        )
+    number = int(name.partition(":")[2] or 0)
+    lacks_cuda = name.startswith("cuda") and number >= torch.cuda.device_count()
+    lacks_mps = name == "mps" and not torch.backends.mps.is_available()
+    if lacks_cuda or lacks_mps:
+        raise ConfigError(
+            f"Torch finds no device '{name}' here. Use --device=cpu.", "train_rl.device"
+        )
+
+
+def choose_accelerator(settings: Settings, spec: EnvSpec) -> Accelerator:
+    """Where and how the networks run.
+
+    Small networks run faster replayed on the CPU than on a GPU, so only images go there.
+    """
+    device = settings.device
+    if device == "auto":
+        spaces = (encoder_space(leaf, spec.stacked) for leaf in spec.observations)
+        has_images = any(map(has_large_images, spaces))
+        device = "cuda" if has_images and torch.cuda.is_available() else "cpu"
+    threads = settings.num_threads or min(usable_cores(), DEFAULT_THREAD_LIMIT)
+    return Accelerator(settings.accelerate, threads, device)
+
+
+def set_eager_threads(
+    settings: Settings, accelerator: Accelerator, policy: torch.nn.Module
+) -> None:
+    """Give torch several threads if the user asked for them, or the policy is large."""
+    size = sum(parameter.numel() for parameter in policy.parameters())
+    is_large = size >= _PARAMETERS_FOR_THREADS
+    torch.set_num_threads(accelerator.max_threads if is_large or settings.num_threads else 1)
