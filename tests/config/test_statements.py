@@ -1,11 +1,12 @@
 """Gin files as people save them."""
 
 import random
+import re
 
 import pytest
 
 from trainer import ConfigError
-from trainer.config.statements import Statements
+from trainer.config.statements import Statements, shipped_configs
 
 CLEAN = """# café
 import os
@@ -37,6 +38,18 @@ def test_encodings_and_line_ends(encoding, newline, tmp_path):
     assert read(path, CLEAN.rstrip().replace("\n", newline).encode(encoding)) == read(
         path, CLEAN.encode()
     )
+
+
+@pytest.mark.parametrize("word", ["γ=0.99, λ→1", "迷宫/实验１", "données/été", "€5 ±2 °C", "🚀"])
+def test_utf_8_is_never_taken_for_another_encoding(word, tmp_path):
+    for config in shipped_configs().glob("tasks/*.gin"):
+        text = re.sub(r"include .*", "", config.read_text()) + f"x = '{word}'\n"
+        assert read(tmp_path / "a.gin", text.encode())[-1].value == word
+
+
+def test_a_file_that_is_not_text_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="a.gin"):
+        read(tmp_path / "a.gin", b"\x89PNG\r\n\x1a\n" + random.Random(0).randbytes(999))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -17,16 +17,14 @@ class AppliedConfig:
     """Checks and applies statements, and remembers where each came from."""
 
     def __init__(self, statements: Statements) -> None:
-        self._bindings, self.unwritten = statements.bindings, statements.unwritten
+        self._bindings = statements.bindings
+        self.unwritten = statements.unwritten
         self._macros = {_macro_name(b): b for b in self._bindings if not b.parameter}
         items = list(registry.walk([binding.value for binding in self._bindings]))
         self._used_macros = {item.name for item in items if isinstance(item, Macro)}
-        self._scopes = {
-            scope
-            for item in items
-            if isinstance(item, GinReference)
-            for scope in item.name.split("/")[:-1]
-        }
+        self._referenced = [item.name for item in items if isinstance(item, GinReference)]
+        self._scopes = {scope for name in self._referenced for scope in name.split("/")[:-1]}
+        # For each scope, selector and parameter, the last statement that binds it.
         self._winners: dict[tuple[str, str, str], Binding] = {}
         for statement in statements.imports:
             self._import(statement)
@@ -44,7 +42,11 @@ class AppliedConfig:
 
     def without_effect(self) -> list[str]:
         """Bindings that nothing has read. The user's own functions may yet be called by workers."""
-        unused = [f"{n} ({b.where})" for n, b in self._macros.items() if n not in self._used_macros]
+        unused = [
+            f"{name} ({binding.where})"
+            for name, binding in self._macros.items()
+            if name not in self._used_macros
+        ]
         for (scope, selector, parameter), binding in self._winners.items():
             target = registry.matching(selector)[0]
             if selector == "trainer.train_rl" and not scope:
@@ -106,23 +108,20 @@ class AppliedConfig:
         return value
 
     def _check_macro(self, binding: Binding) -> None:
+        """Refuse a macro that is defined by itself, or that looks like a mistyped binding."""
         name = _macro_name(binding)
         self._expand(Macro(name), ())
         if name in self._used_macros:
             return
-        named = [
-            i.name
-            for b in self._bindings
-            for i in registry.walk(b.value)
-            if type(i) is GinReference
-        ]
+        selectors = [other.selector for other in self._bindings] + self._referenced
         settings = [
             f"{registry.short_name(target)}.{name}"
-            for selector in [*(b.selector for b in self._bindings), *named]
+            for selector in selectors
             for target in registry.matching(selector.split("/")[-1])
             if name in registry.parameters(target)
         ]
-        if meant := (settings[-1] if settings else nearest(name, self._used_macros, cutoff=0.75)):
+        meant = settings[-1] if settings else nearest(name, self._used_macros, cutoff=0.75)
+        if meant:
             raise ConfigError(
                 f"{binding.where}: `{name} = ...` defines a macro that nothing uses. "
                 f"Did you mean '{meant}'?"
@@ -142,7 +141,7 @@ class AppliedConfig:
         return value
 
     def _check_value(self, binding: Binding) -> None:
-        """Literals are checked now. What a reference yields is checked when it is passed."""
+        """Check a literal against its setting's type. A reference is checked when it is passed."""
         target = _configurable(binding.selector, binding.where)
         value = self._expand(binding.value, ())
         references = [
@@ -163,7 +162,7 @@ def _macro_name(binding: Binding) -> str:
     return f"{binding.scope}/{binding.selector}".lstrip("/")
 
 
-def _configurable(selector: str, where: str) -> Any:
+def _configurable(selector: str, where: str) -> registry.Configurable:
     matches = registry.matching(selector)
     if len(matches) > 1:
         full = " or ".join(match.selector for match in matches)
@@ -176,7 +175,8 @@ def _configurable(selector: str, where: str) -> Any:
     return matches[0]
 
 
-def _check_parameter(target: Any, binding: Binding) -> None:
+def _check_parameter(target: registry.Configurable, binding: Binding) -> None:
+    """Refuse a binding of a parameter that the target does not have."""
     known = set(registry.parameters(target))
     signature = inspect.signature(registry.constructor(target.wrapped)) if known else None
     if not signature or any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values()):
@@ -194,19 +194,22 @@ def _check_parameter(target: Any, binding: Binding) -> None:
 
 
 def _check_required(reference: GinReference, where: str) -> None:
+    """Refuse `@name()` where the call would lack an argument."""
     *scopes, selector = reference.name.split("/")
     target = _configurable(selector, where)
     if registry.is_ours(target) and target.denylist:  # the trainer supplies those arguments
         raise ConfigError(
             f"{where}: write @{reference.name} without brackets. The trainer calls it."
         )
+    if scopes or registry.is_ours(target):
+        in_reach = {"/".join(scopes[:depth]) for depth in range(len(scopes) + 1)}
+    else:  # The user's code may call it under any scope.
+        in_reach = {scope for scope, _ in registry.bindings()}
+    bound = {
+        name for scope in in_reach for name in registry.bindings().get((scope, target.selector), {})
+    }
     for name, parameter in registry.parameters(target).items():
-        needed = parameter.default in (parameter.empty, gin.REQUIRED)
-        bound = (b for (_, s), b in registry.bindings().items() if s == target.selector)
-        if scopes or registry.is_ours(target):
-            prefixes = ["/".join(scopes[:n]) for n in range(len(scopes) + 1)]
-            bound = (registry.bindings().get((p, target.selector), {}) for p in prefixes)
-        if needed and not any(name in values for values in bound):
+        if parameter.default in (parameter.empty, gin.REQUIRED) and name not in bound:
             raise ConfigError(
                 f"{where}: @{reference.name}() needs a line {reference.name}.{name} = ..."
             )

@@ -11,13 +11,16 @@ from typing import Any
 from trainer.config import registry
 from trainer.config.schedules import Ramp
 from trainer.config.setting_types import FIXED, convert, has_mark
-from trainer.config.statements import FROM_PYTHON
+from trainer.config.statements import FROM_PYTHON, sequence_text
 
 _UNWRITABLE = "<"  # starts the text of an object that gin cannot express
 
 
 class EffectiveConfig:
-    """Gin's own operative config leaves out what callers pass and what only workers read."""
+    """Every setting in effect, as gin text.
+
+    Gin's own operative config leaves out what callers pass, and what only workers read.
+    """
 
     def __init__(self) -> None:
         self.settings: dict[str, str] = {}  # 'PPO.gamma' -> '0.99'
@@ -30,6 +33,7 @@ class EffectiveConfig:
     def add_call(self, target: Any, arguments: dict[str, Any]) -> None:
         """Record the arguments that a configurable got, and whatever they refer to."""
         configurable = registry.configurable_of(target)
+        assert configurable is not None
         self._added.add(("", configurable.selector))
         bound = registry.bindings().get(("", configurable.selector), {})
         for name, value in arguments.items():
@@ -37,13 +41,14 @@ class EffectiveConfig:
             made = any(getattr(item, "evaluate", False) for item in registry.walk(bound.get(name)))
             self._set([], configurable, name, bound[name] if made else value)
 
-    def add_fixed(self, configurable: Any) -> None:
+    def add_fixed(self, configurable: registry.Configurable) -> None:
+        """Record a configurable, with all its settings counted as fixed."""
         self._inside_fixed = True
         self._add([], configurable)
         self._inside_fixed = False
 
     def add_user_bindings(self) -> None:
-        """The user's own configurables may be called from anywhere, so all their bindings count."""
+        """Record every binding of the user's own configurables, which anything may call."""
         for scope, selector in list(registry.bindings()):
             configurable = registry.matching(selector)[0]
             unused = registry.is_network(configurable) and not registry.was_called(scope, selector)
@@ -51,42 +56,45 @@ class EffectiveConfig:
                 self._add(scope.split("/") if scope else [], configurable, defaults=False)
 
     def text(self) -> str:
+        """The gin file: imports, `train_rl`, and then a paragraph for each other owner."""
         lines = [f"import {module}" for module in sorted(self.modules)]
-        owner = None
-        for key, value in sorted(self.settings.items(), key=lambda s: (s[0][:9] != "train_rl.", s)):
-            if owner != (owner := key.rpartition(".")[0]):
+        last_owner = None
+        for key in sorted(self.settings, key=lambda key: (not key.startswith("train_rl."), key)):
+            value = self.settings[key]
+            owner = key.rpartition(".")[0]
+            if owner != last_owner:
                 lines.append("")
+                last_owner = owner
             comment = FROM_PYTHON if _holds_unwritable(value) else ""
             lines.append(f"{comment}{key} = {value}")
         return "\n".join(lines).lstrip() + "\n"
 
-    def _name(self, configurable: Any) -> str:
+    def _name(self, configurable: registry.Configurable) -> str:
         module = configurable.wrapped.__module__
         if not registry.is_ours(configurable) and module != "__main__":
             self.modules.add(module)
         return registry.short_name(configurable)
 
     def _add(
-        self, scopes: list[str], configurable: Any, defaults: bool = True, **given: Any
+        self,
+        scopes: list[str],
+        configurable: registry.Configurable,
+        defaults: bool = True,
+        **given: Any,
     ) -> None:
         key = ("/".join(scopes), configurable.selector)
         if key in self._added:
             return
         self._added.add(key)
-        values = {
-            name: parameter.default
-            for name, parameter in registry.parameters(configurable).items()
-            # A default of the user's may be overridden by its caller, or be a sentinel.
-            if defaults
-            and parameter.default is not parameter.empty
-            and (registry.is_ours(configurable) or _is_literal(parameter.default))
-        }
+        values = _writable_defaults(configurable) if defaults else {}
         for depth in range(len(scopes) + 1):
             values |= registry.bindings().get(("/".join(scopes[:depth]), configurable.selector), {})
         for name, value in (values | given).items():
             self._set(scopes, configurable, name, value)
 
-    def _set(self, scopes: list[str], configurable: Any, name: str, value: Any) -> None:
+    def _set(
+        self, scopes: list[str], configurable: registry.Configurable, name: str, value: Any
+    ) -> None:
         setting = f"{'/'.join([*scopes, self._name(configurable)])}.{name}"
         annotation = getattr(registry.parameters(configurable).get(name), "annotation", None)
         while key := registry.macro_key(value):
@@ -102,31 +110,34 @@ class EffectiveConfig:
         self._inside_fixed = outer
 
     def _format(self, value: Any, parameter: str) -> str:
+        """A value as gin text. Whatever it refers to is recorded too."""
         value = self._scoped.get(id(value), value)
         if key := registry.macro_key(value):
             return self._format(registry.bindings()[key]["value"], parameter)
         if isinstance(value, registry.BoundReference):
             if value.configurable.selector == "gin.constant":
                 return repr(value)
-            return self._reference(value.scopes, value.configurable) + "()" * value.evaluate
+            text = self._reference(value.scopes, value.configurable)
+            return f"{text}()" if value.evaluate else text
         if isinstance(value, dict):
-            pairs = ([self._format(part, parameter) for part in item] for item in value.items())
-            return "{" + ", ".join(sorted(map(": ".join, pairs))) + "}"
+            pairs = [
+                f"{self._format(name, parameter)}: {self._format(item, parameter)}"
+                for name, item in value.items()
+            ]
+            return "{" + ", ".join(sorted(pairs)) + "}"
         if isinstance(value, list | tuple):
-            items = ", ".join(self._format(item, parameter) for item in value)
-            return (
-                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-            )
+            return sequence_text(value, [self._format(item, parameter) for item in value])
         if isinstance(value, os.PathLike):
             return repr(os.fspath(value))
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             number = int(value) if isinstance(value, numbers.Integral) else float(value)
-            return repr(number).replace("inf", "1e999") if not math.isnan(number) else "<nan>"
+            return "<nan>" if math.isnan(number) else repr(number).replace("inf", "1e999")
         if _is_literal(value):
             return repr(value)
         return self._format_object(value, parameter)
 
     def _format_object(self, value: Any, parameter: str) -> str:
+        """An object that was passed from Python, as the reference that would make it."""
         if isinstance(value, Ramp):
             given = {"start": value.start, "end": value.end, "steps": value.steps}
             shape = registry.matching(f"trainer.{value.shape}")[0]
@@ -134,18 +145,32 @@ class EffectiveConfig:
         made_by = registry.configurable_of(type(value))
         if made_by and (registry.is_ours(made_by) or hasattr(value, "given_settings")):
             return self._reference([], made_by, **getattr(value, "given_settings", {})) + "()"
-        target, given = value, {}
+        target = value
+        given = {}
         if isinstance(value, functools.partial) and not value.args:
-            target, given = value.func, value.keywords
+            target = value.func
+            given = value.keywords
         if configurable := registry.configurable_of(target):
             return self._reference([], configurable, **given)
         if inspect.isclass(value) and value.__module__ != "__main__":
             return repr(f"{value.__module__}:{value.__qualname__}")
         return f"{_UNWRITABLE}{getattr(target, '__qualname__', type(target).__qualname__)}>"
 
-    def _reference(self, scopes: list[str], configurable: Any, /, **given: Any) -> str:
+    def _reference(
+        self, scopes: list[str], configurable: registry.Configurable, /, **given: Any
+    ) -> str:
         self._add(scopes, configurable, **given)
         return "@" + "/".join([*scopes, self._name(configurable)])
+
+
+def _writable_defaults(configurable: registry.Configurable) -> dict[str, Any]:
+    """Its parameters' defaults. Of the user's only the literals, as another may be a sentinel."""
+    return {
+        name: parameter.default
+        for name, parameter in registry.parameters(configurable).items()
+        if parameter.default is not parameter.empty
+        and (registry.is_ours(configurable) or _is_literal(parameter.default))
+    }
 
 
 def _is_literal(value: Any) -> bool:

@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from trainer.config import registry
@@ -12,14 +13,17 @@ from trainer.errors import ConfigError, nearest, suggestion
 
 
 def extend_import_path(folders: Iterable[str | Path]) -> None:
-    """Modules are looked for in `folders` after PYTHONPATH and the installed packages."""
+    """Have modules looked for in `folders`, after PYTHONPATH and the installed packages."""
     for folder in map(str, folders):
         if folder not in sys.path:
             sys.path.append(folder)
 
 
-def import_module(name: str, setting: str | None = None) -> Any:
-    """A missing module is a mistake in the config. A failure inside one keeps its traceback."""
+def import_module(name: str, setting: str | None = None) -> ModuleType:
+    """Import a module that the config names.
+
+    A missing module is a ConfigError. A failure inside one keeps its traceback.
+    """
     try:
         if all(part.isidentifier() for part in name.split(".")):
             return importlib.import_module(name)
@@ -28,28 +32,37 @@ def import_module(name: str, setting: str | None = None) -> Any:
             raise
     modules = (module.name for module in pkgutil.iter_modules())
     near = nearest(Path(name).name.removesuffix(".py"), modules, cutoff=0.75)
-    raise ConfigError(
+    message = (
         f"There is no module '{name}' on PYTHONPATH, beside the gin file or in the working folder."
-        + (f" Did you mean '{near}'?" if near else ""),
-        setting,
     )
+    if near:
+        message += f" Did you mean '{near}'?"
+    raise ConfigError(message, setting)
 
 
 def load(name: str, setting: str) -> Any:
-    """What 'module:Name' or a configurable's name stands for."""
+    """The class or function that 'module:Name', or a configurable's name, stands for."""
     if ":" not in name:
-        getattr(sys.modules["trainer"], name, None)  # ours register when first used
-        if matches := registry.matching(name) if name.isidentifier() else []:
-            return matches[0].wrapper
+        return _configurable(name, setting)
+    module, _, path = name.partition(":")
+    import_module(module, setting)  # first, so that the errors below are never the module's own
+    try:
+        return pkgutil.resolve_name(name)
+    except ValueError:
+        raise ConfigError(f"{setting}: write 'module:Name', not '{name}'.", setting) from None
+    except AttributeError as error:
+        missing = error.name or path
+        public = [item for item in dir(error.obj) if not item.startswith("_")]
+        message = f"{module} has no '{missing}'.{suggestion(missing, public)}"
+        raise ConfigError(message, setting) from None
+
+
+def _configurable(name: str, setting: str) -> Any:
+    getattr(sys.modules["trainer"], name, None)  # ours register when first used
+    matches = registry.matching(name) if name.isidentifier() else []
+    if not matches:
         hint = suggestion(name, registry.names())
         raise ConfigError(
             f"{setting}: nothing is called '{name}'.{hint} (Or write 'module:Name'.)", setting
         )
-    module, _, path = name.partition(":")
-    target = import_module(module, setting)
-    for part in path.split("."):
-        if not hasattr(target, part):
-            public = [item for item in dir(target) if not item.startswith("_")]
-            raise ConfigError(f"{module} has no '{part}'.{suggestion(part, public)}", setting)
-        target = getattr(target, part)
-    return target
+    return matches[0].wrapper

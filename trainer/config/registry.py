@@ -1,8 +1,8 @@
 """Read access to gin's tables, which it does not publish. Gin is pinned to 0.5 for this."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 from gin import config as _gin
 
@@ -10,7 +10,18 @@ BoundReference = _gin.ConfigurableReference
 Key = tuple[str, str]  # scope and full selector
 
 
-def matching(selector: str) -> list[Any]:
+class Configurable(Protocol):
+    """Gin's entry for a registered class or function."""
+
+    wrapped: Any  # as it was written
+    wrapper: Any  # which supplies the bound arguments
+    module: str | None
+    selector: str  # its full name, such as 'trainer.PPO'
+    allowlist: Sequence[str] | None
+    denylist: Sequence[str] | None
+
+
+def matching(selector: str) -> list[Configurable]:
     """The configurables that a possibly shortened selector could mean."""
     return _gin._REGISTRY.get_all_matches(selector)
 
@@ -28,22 +39,25 @@ def load_on_demand(load: Callable[[str], object]) -> None:
 
 
 def names() -> list[str]:
+    """The short name of every configurable but gin's own."""
     return [short_name(item) for _, item in _gin._REGISTRY.items() if item.module != "gin"]
 
 
-def short_name(configurable: Any) -> str:
+def short_name(configurable: Configurable) -> str:
+    """The shortest selector that means only this configurable."""
     return _gin._REGISTRY.minimal_selector(configurable.selector)
 
 
-def configurable_of(target: Any) -> Any:
+def configurable_of(target: Any) -> Configurable | None:
     """The registry's entry for a class or function, or None."""
-    entries = (item for _, item in _gin._REGISTRY.items())
-    return next(
-        (item for item in entries if target is item.wrapper or target is item.wrapped), None
-    )
+    for _, entry in _gin._REGISTRY.items():
+        if target is entry.wrapper or target is entry.wrapped:
+            return entry
+    return None
 
 
 def bindings() -> dict[Key, dict[str, Any]]:
+    """Gin's live table of bound values, by scope and selector and then by parameter."""
     return _gin._CONFIG
 
 
@@ -56,6 +70,7 @@ def was_called(scope: str, selector: str) -> bool:
 
 
 def imported_modules() -> list[str]:
+    """The modules that `import` statements in gin have named."""
     return sorted({statement.module for statement in _gin._IMPORTS})
 
 
@@ -70,10 +85,11 @@ def macro_key(value: Any) -> Key | None:
 
 
 def constructor(target: Any) -> Callable[..., Any]:
+    """The function that takes a class's or a function's arguments."""
     return target.__init__ if inspect.isclass(target) else target
 
 
-def parameters(configurable: Any) -> dict[str, inspect.Parameter]:
+def parameters(configurable: Configurable) -> dict[str, inspect.Parameter]:
     """The parameters that gin can bind by name."""
     try:
         found = inspect.signature(constructor(configurable.wrapped)).parameters
@@ -88,15 +104,17 @@ def parameters(configurable: Any) -> dict[str, inspect.Parameter]:
     }
 
 
-def is_ours(configurable: Any) -> bool:
+def is_ours(configurable: Configurable) -> bool:
+    """Whether the trainer or gin defines it, and not the user."""
     return configurable.selector.startswith(("trainer.", "gin."))
 
 
-def is_checked(configurable: Any) -> bool:
+def is_checked(configurable: Configurable) -> bool:
+    """Whether its arguments pass through `setting_types.checked`."""
     return getattr(constructor(configurable.wrapped), "is_checked", False)
 
 
-def is_network(configurable: Any) -> bool:
+def is_network(configurable: Configurable) -> bool:
     """Whether it is a torch module, decided without importing torch."""
     bases = getattr(configurable.wrapped, "__mro__", ())
     return any(base.__module__ == "torch.nn.modules.module" for base in bases)

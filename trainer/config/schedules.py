@@ -9,7 +9,7 @@ from trainer.config.setting_types import Count, NonNegative, Positive, checked
 
 @dataclasses.dataclass(frozen=True)
 class Ramp:
-    """What `linear` and `exponential` return; `shape` is the name of the one that made it."""
+    """The schedule that `linear` or `exponential` returns. `shape` is that function's name."""
 
     shape: str
     start: float
@@ -26,12 +26,28 @@ class Ramp:
 @gin.configurable(module="trainer")
 @checked
 def linear(start: NonNegative, end: NonNegative = 0.0, steps: Count | None = None) -> Ramp:
-    """From `start` to `end` over `steps` environment steps (default: the whole run), then `end`."""
+    """A schedule that moves in a straight line from `start` to `end`, and then stays there.
+
+    In gin, write `PPO.learning_rate = @linear()` and `linear.start = 3e-4`.
+
+    Args:
+        start: The value at step 0.
+        end: The value from step `steps` on.
+        steps: The length of the ramp, in the steps that the run counts. None is the whole run.
+    """
     return Ramp("linear", start, end, steps)
 
 
 @gin.configurable(module="trainer")
 @checked
 def exponential(start: Positive, end: Positive, steps: Count | None = None) -> Ramp:
-    """As `linear`, by a constant factor for each step."""
+    """A schedule that moves from `start` to `end` by a constant factor a step, and then stays.
+
+    In gin, write `PPO.ent_coef = @exponential()`, and bind `exponential.start` and `.end`.
+
+    Args:
+        start: The value at step 0, above 0.
+        end: The value from step `steps` on, above 0.
+        steps: The length of the ramp, in the steps that the run counts. None is the whole run.
+    """
     return Ramp("exponential", start, end, steps)

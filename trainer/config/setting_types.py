@@ -20,6 +20,8 @@ from trainer.errors import ConfigError, suggestion
 
 @dataclasses.dataclass(frozen=True)
 class Range:
+    """The values that a number may have, for use inside `Annotated`."""
+
     low: float
     high: float = math.inf
     above: bool = False  # `low` itself is excluded
@@ -73,9 +75,8 @@ def checked(fn: _Function, owner: str | None = None) -> _Function:
             annotation = signature.parameters[name].annotation
             bound.arguments[name] = convert(value, annotation, f"{owner}.{name}")
         if "self" in bound.arguments:  # so that config.gin can say how the object was made
-            vars(args[0])["given_settings"] = {
-                k: v for k, v in bound.arguments.items() if k != "self"
-            }
+            given = {name: value for name, value in bound.arguments.items() if name != "self"}
+            vars(args[0])["given_settings"] = given
         return fn(*bound.args, **bound.kwargs)
 
     wrapper.__signature__ = signature  # type: ignore[attr-defined]
@@ -84,8 +85,13 @@ def checked(fn: _Function, owner: str | None = None) -> _Function:
 
 
 def _with_types(fn: Callable[..., Any]) -> inspect.Signature:
-    """Under `from __future__ import annotations` they are text, which would check nothing."""
-    signature, names = inspect.signature(fn), vars(sys.modules.get(fn.__module__, typing))
+    """The signature of `fn`, with annotations that are text evaluated.
+
+    Under `from __future__ import annotations` all are text, which would check nothing. Each is
+    evaluated alone, so that one which fails leaves the others in force.
+    """
+    signature = inspect.signature(fn)
+    names = vars(sys.modules.get(fn.__module__, typing))
 
     def typed(parameter: inspect.Parameter) -> inspect.Parameter:
         if isinstance(parameter.annotation, str):
@@ -97,6 +103,7 @@ def _with_types(fn: Callable[..., Any]) -> inspect.Signature:
 
 
 def has_mark(annotation: Any, mark: str) -> bool:
+    """Whether an annotation holds `FIXED` or `SCHEDULABLE`, at any depth."""
     return any(part == mark or has_mark(part, mark) for part in typing.get_args(annotation))
 
 
@@ -123,54 +130,71 @@ def _is_schedule(value: Any) -> bool:
 
 
 def _makes_objects(value: Any) -> bool:
+    """Whether it is a class, or one of our functions such as `linear`, and so needs a call."""
     return inspect.isclass(value) or hasattr(value, "is_checked")
 
 
 class _MismatchError(Exception):
-    pass
+    """A value does not fit an annotation. `convert` says how."""
 
 
 def _convert(value: Any, annotation: Any, setting: str) -> Any:
-    origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    origin, parts = _taken_apart(annotation)
     if origin is Annotated:
-        if SCHEDULABLE in parts and _is_schedule(value):
-            return value
-        value = _convert(value, float if SCHEDULABLE in parts else parts[0], setting)
-        fits = all(value in part for part in parts if isinstance(part, Range))
-    elif origin in (typing.Union, types.UnionType):
+        return _convert_annotated(value, parts, setting)
+    if origin in (typing.Union, types.UnionType):
         for option in parts:
-            try:
+            with contextlib.suppress(_MismatchError):
                 return _convert(value, option, setting)
-            except _MismatchError:
-                continue
-        fits = False
-    elif origin is Literal:
-        fits = value in parts
-    elif origin in (int, float):
-        fits = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        fits = fits and not math.isnan(value) and (origin is float or value % 1 == 0)
-        value = origin(value) if fits else value
-    elif origin is collections.abc.Sequence:
-        fits = isinstance(value, list | tuple)
-        value = tuple(_convert(item, parts[0], setting) for item in value) if fits else value
-    elif origin is collections.abc.Callable:
-        value = imports.load(value, setting) if isinstance(value, str) else value
-        fits = callable(value)
-    else:
-        fits = origin not in _NOUNS or isinstance(value, origin)
-    if not fits:
         raise _MismatchError
+    if origin in (int, float):
+        _require(isinstance(value, numbers.Real) and not isinstance(value, bool))
+        _require(not math.isnan(value))
+        _require(origin is float or value % 1 == 0)
+        return origin(value)
+    if origin is collections.abc.Sequence:
+        _require(isinstance(value, list | tuple))
+        return tuple(_convert(item, parts[0], setting) for item in value)
+    if origin is collections.abc.Callable:
+        if isinstance(value, str):
+            value = imports.load(value, setting)
+        _require(callable(value))
+    elif origin is Literal:
+        _require(value in parts)
+    elif origin in _NOUNS:
+        _require(isinstance(value, origin))
     return value
 
 
+def _convert_annotated(value: Any, parts: tuple[Any, ...], setting: str) -> Any:
+    """Convert to `Annotated[*parts]`: a type, and then ranges and marks."""
+    is_schedulable = SCHEDULABLE in parts
+    if is_schedulable and _is_schedule(value):
+        return value
+    value = _convert(value, float if is_schedulable else parts[0], setting)
+    _require(all(value in part for part in parts if isinstance(part, Range)))
+    return value
+
+
+def _require(fits: bool) -> None:
+    if not fits:
+        raise _MismatchError
+
+
+def _taken_apart(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """An annotation's outer type and its arguments: `list[int]` gives `list` and `(int,)`."""
+    return typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+
+
 def _describe(annotation: Any) -> str:
-    origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    """What an annotation allows, in words for an error."""
+    origin, parts = _taken_apart(annotation)
     if origin is Annotated:
         noun = _describe(float if SCHEDULABLE in parts else parts[0])
         noun += "".join(f" ({part})" for part in parts if isinstance(part, Range))
-        return noun + " or a schedule: @linear(), or a function of (step, total_steps)" * (
-            SCHEDULABLE in parts
-        )
+        if SCHEDULABLE in parts:
+            noun += " or a schedule: @linear(), or a function of (step, total_steps)"
+        return noun
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_describe, parts))
     if origin is Literal:
@@ -181,6 +205,7 @@ def _describe(annotation: Any) -> str:
 
 
 def _words(annotation: Any) -> list[str]:
+    """The texts that an annotation's `Literal`s allow."""
     parts = typing.get_args(annotation)
     if typing.get_origin(annotation) is Literal:
         return list(parts)

@@ -1,13 +1,12 @@
 """Read gin text into statements that know their file and line. Imports and binds nothing."""
 
-import codecs
 import copy
 import dataclasses
 import io
 import os
 import re
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,21 +15,29 @@ from gin import config_parser
 from trainer.errors import ConfigError, suggestion
 
 _MAX_BYTES = 1 << 20
+# With "ascii" among them, the library stops at the first of it and UTF-8 that reads well.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 FROM_PYTHON = "# Given from Python: "  # in config.gin, before a setting that gin cannot express
 
 
 @dataclasses.dataclass(frozen=True)
 class GinReference:
+    """A parsed `@name` or `@name()`, before gin has looked the name up."""
+
     name: str  # with its scope, if any
     called: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Macro:
+    """A parsed `%name`."""
+
     name: str
 
 
 class Binding(NamedTuple):
+    """A statement `scope/selector.parameter = value`."""
+
     scope: str
     selector: str
     parameter: str  # empty where the statement defines a macro
@@ -44,6 +51,8 @@ class Binding(NamedTuple):
 
 
 class Import(NamedTuple):
+    """A statement `import module`."""
+
     module: str
     where: str
 
@@ -60,6 +69,7 @@ class Statements:
         self._open_files: list[Path] = []
 
     def add_file(self, name: str, where: str = "--config_file") -> None:
+        """Read a gin file. `where` is the flag or the include that named it, for errors."""
         path = self._find(name, where)
         if path.resolve() in self._open_files:
             cycle = " -> ".join(file.name for file in [*self._open_files, path])
@@ -67,10 +77,12 @@ class Statements:
         if path.resolve().parent not in self.folders:
             self.folders.append(path.resolve().parent)
         self._open_files.append(path.resolve())
-        self.add_text(_decode(path), str(path), numbered=True)
+        self.add_text(_read_text(path), str(path), numbered=True)
         self._open_files.pop()
 
     def add_text(self, text: str, source: str, numbered: bool = False) -> None:
+        """Read gin text. Errors name `source`, and the line too if `numbered`."""
+
         def at(line: int | None) -> str:
             return f"{source}:{line}" if numbered else source
 
@@ -79,38 +91,44 @@ class Statements:
             where = at(statement.location.line_num)
             if isinstance(statement, config_parser.BindingStatement):
                 self.unwritten.pop(f"{statement.selector}.{statement.arg_name}", None)
-                binding = Binding(*statement[:4], where)  # type: ignore[call-arg]
-                is_tuning = binding.selector == "tune" and binding.parameter
-                (self.tuning if is_tuning else self.bindings).append(binding)
+                scope, selector, parameter, value, _ = statement
+                binding = Binding(scope, selector, parameter, value, where)
+                if selector == "tune" and parameter:
+                    self.tuning.append(binding)
+                else:
+                    self.bindings.append(binding)
             elif isinstance(statement, config_parser.ImportStatement):
                 self.imports.append(Import(statement.module, where))
             elif isinstance(statement, config_parser.IncludeStatement):
                 self.add_file(statement.filename, where)
 
     def followed_by(self, *bindings: Binding) -> "Statements":
+        """A copy with these bindings at its end, where they win."""
         other = copy.copy(self)
         other.bindings = [*self.bindings, *bindings]
         return other
 
     def _find(self, name: str, where: str) -> Path:
+        """The file's path: beside the file that includes it, here, or among the shipped ones."""
         wanted = Path(os.path.expanduser(name))
-        folders = [file.parent for file in self._open_files[-1:]] + [Path(), shipped_configs()]
+        including = self._open_files[-1:]
+        folders = [*(file.parent for file in including), Path(), shipped_configs()]
         candidates = [folder / wanted for folder in folders]
         if wanted.parts[:1] == ("configs",):  # as the docs write it, but outside a checkout
             candidates.append(shipped_configs().joinpath(*wanted.parts[1:]))
+        is_shipped = (shipped_configs() / wanted).is_file()
         for path in candidates:
             # A file may include the shipped config whose name it shares.
-            shadows = path.resolve() in self._open_files[-1:] and (folders[-1] / wanted).is_file()
-            if (
-                os.path.exists(path)
-                and not path.is_dir()
-                and not (shadows and path != candidates[-1])
-            ):
+            if is_shipped and path.resolve() in including and path != candidates[-1]:
+                continue
+            if os.path.exists(path) and not path.is_dir():
                 return path
         if name and wanted.is_dir():
             raise ConfigError(f"{where}: '{name}' is a folder, not a gin file.")
         near = [
-            wanted.with_name(f.name) for c in candidates if name for f in c.parent.glob("*.gin")
+            wanted.with_name(file.name)
+            for candidate in (candidates if name else [])
+            for file in candidate.parent.glob("*.gin")
         ]
         raise ConfigError(f"{where}: there is no file '{name}'.{suggestion(name, map(str, near))}")
 
@@ -118,24 +136,32 @@ class Statements:
 def as_text(value: Any) -> str:
     """A binding's value, as it would be written."""
     if isinstance(value, GinReference):
-        return f"@{value.name}" + "()" * value.called
+        return f"@{value.name}()" if value.called else f"@{value.name}"
     if isinstance(value, Macro):
         return f"%{value.name}"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{as_text(k)}: {as_text(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
-        items = ", ".join(map(as_text, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        return sequence_text(value, [as_text(item) for item in value])
     return repr(value)
 
 
+def sequence_text(sequence: list[Any] | tuple[Any, ...], items: list[str]) -> str:
+    """The texts of a list's or a tuple's items, in its kind of brackets."""
+    if isinstance(sequence, list):
+        return f"[{', '.join(items)}]"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
 def shipped_configs() -> Path:
-    """configs/ of a checkout, or the copy that is installed inside the package."""
+    """The folder of shipped configs: a checkout's, or the copy inside the installed package."""
     package = Path(__file__).parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
-def _decode(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    import charset_normalizer  # here, because workers import this module and read no file
+
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -143,25 +169,15 @@ def _decode(path: Path) -> str:
         raise ConfigError(f"{path}: cannot be read ({error.strerror}).") from None
     if len(data) > _MAX_BYTES:
         raise ConfigError(f"{path}: a gin file can be at most {_MAX_BYTES >> 20} MiB.")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise ConfigError(f"{path}: this is not a text file (UTF-8, UTF-16 or Windows-1252).")
+    text = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if text is None:
+        raise ConfigError(f"{path}: this is not a text file (UTF-8, UTF-16 or Windows-1252).")
+    return str(text)
 
 
 class _Delegate(config_parser.ParserDelegate):
+    """Has gin's parser keep references and macros as names, and look nothing up."""
+
     def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> GinReference:
         return GinReference(scoped_configurable_name, evaluate)
 
@@ -176,7 +192,9 @@ _STRING_OR_ODD_SPACE = re.compile(r"""('[^']*'|"[^"]*")|[\xa0\u2000-\u200b\u202f
 
 def _tidy(text: str) -> list[str]:
     """The lines, indented only inside a `Name:` block, and with plain spaces outside strings."""
-    lines, in_block, in_long_string = [], False, False
+    lines = []
+    in_block = False
+    in_long_string = False
     for line in re.split(r"\r\n|\r|\n", text):
         if not in_long_string:
             line = _STRING_OR_ODD_SPACE.sub(lambda match: match[1] or " ", line)
@@ -185,12 +203,14 @@ def _tidy(text: str) -> list[str]:
             if re.match(r"[A-Za-z_][\w./]*\s*[=:]|import |include ", bare) and not is_item:
                 in_block = bool(_BLOCK_HEADER.match(bare))
             line = "  " + bare if is_item else bare
-        in_long_string ^= (line.count("'''") + line.count('"""')) % 2 == 1
+        if (line.count("'''") + line.count('"""')) % 2 == 1:
+            in_long_string = not in_long_string
         lines.append(line)
     return lines
 
 
-def _parse(text: str, at: Any) -> Iterator[Any]:
+def _parse(text: str, at: Callable[[int], str]) -> Iterator[Any]:
+    """Gin's statements. `at` gives the place of a line number, for errors."""
     lines = _tidy(text)
     done = 0  # the last line known to be good
     try:
@@ -210,6 +230,7 @@ def _parse(text: str, at: Any) -> Iterator[Any]:
 
 
 def _advice(line: str) -> str:
+    """What to write in place of a line that gin cannot read."""
     key, equals, value = (part.strip() for part in line.split("#")[0].partition("="))
     if re.search(r"[\x00-\x08\x0e-\x1f]", line):
         return "It holds control characters, such as a terminal's colour codes."
