@@ -4,6 +4,7 @@ import base64
 import csv
 import hashlib
 import html
+import html.parser
 import json
 import re
 import shutil
@@ -218,6 +219,33 @@ def test_mistakes(arguments, says, cli):
     Path("empty").mkdir()
     status, _, err = cli("report", *arguments)
     assert status == 2 and says in err and not Path("report.html").exists()
+
+
+class Parsed(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.texts, self.labels = [], [], []
+        self.feed(page)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.labels.append(dict(attrs).get("aria-label"))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_text_from_runs_stays_text_on_the_page(cli):
+    text = f'a"{MARKUP}&amp;{{{{ 7 * 7 }}}}'
+    for number in range(2):
+        settings = {"A__x": repr(f"{text}{number}\a"), "train_rl__env_name": repr(text)}
+        write_run(f"r/<b>{number}", [number, 9], **settings, **{"<i>__y": number, "A__z": "<u>\a"})
+    write_run("r/<img src=y>", [], length=1)
+    assert cli("report", "r")[0] == 0
+    page = Parsed(Path("report.html").read_text("utf-8"))
+    assert page.tags.count("script") == 1 and not {"img", "b", "i", "u"} & set(page.tags)
+    assert {text, f"{text}0\ufffd", "r/<b>0: 9", "<i>.", "A.z = <u>\ufffd"} <= set(page.texts)
+    assert f"A.x = {text}1\ufffd, <i>.y = 1" in page.labels
 
 
 PROBE = """
