@@ -1,0 +1,53 @@
+# The public names. Type checkers and editors read this file, and so does __init__.py, which loads
+# each name on first use. A name is public for one of the three reasons below.
+
+__version__: str
+
+# isort: off
+
+# Users call it.
+from .training import train_rl as train_rl
+from .deploy.saved_policy import load_policy as load_policy
+from .errors import ConfigError as ConfigError, RunError as RunError
+
+# Users name it in gin.
+from .algorithms.ppo import PPO as PPO
+from .algorithms.a2c import A2C as A2C, REINFORCE as REINFORCE
+from .algorithms.awr import AWR as AWR
+from .algorithms.dqn import DQN as DQN
+from .algorithms.td3 import DDPG as DDPG, TD3 as TD3
+from .algorithms.sac import SAC as SAC, REDQ as REDQ, DroQ as DroQ
+from .algorithms.tqc import TQC as TQC
+from .algorithms.bc import BC as BC
+from .algorithms.cql import CQL as CQL
+from .algorithms.iql import IQL as IQL
+from .curiosity.episodic import EpisodicCuriosity as EpisodicCuriosity
+from .curiosity.icm import ICM as ICM
+from .curiosity.rnd import RND as RND
+from .networks.encoders import NatureCNN as NatureCNN, ImpalaCNN as ImpalaCNN
+from .experience.samplers import (
+    Uniform as Uniform,
+    WithoutReplacement as WithoutReplacement,
+    Slices as Slices,
+)
+from .experience.prioritized import Prioritized as Prioritized
+from .experience.hindsight import Hindsight as Hindsight
+from .envs.vector.subproc import SubprocVecEnv as SubprocVecEnv
+from .envs.vector.grouped import ThreadedVecEnv as ThreadedVecEnv, DummyVecEnv as DummyVecEnv
+from .envs.vector.ray_backend import RayVecEnv as RayVecEnv
+from .envs.native.backend import NativeVecEnv as NativeVecEnv
+from .envs.atari import Atari as Atari
+from .envs.bit_flip import BitFlip as BitFlip
+from .envs.doom import Doom as Doom
+from .envs.maze import Maze as Maze
+from .envs.wrappers import FrameStack as FrameStack, HideEntries as HideEntries
+from .run.early_stopping import EarlyStopping as EarlyStopping
+from .config.schedules import linear as linear, exponential as exponential
+
+# Users need it to extend the trainer.
+from .algorithms.core.on_policy import OnPolicy as OnPolicy
+from .algorithms.core.off_policy import OffPolicy as OffPolicy
+from .curiosity.base import Curiosity as Curiosity
+from .networks.optimizer import Optimizer as Optimizer
+from .networks.target import Target as Target
+from .config.setting_types import Scheduled as Scheduled
