@@ -184,16 +184,28 @@ def test_hard_target_updates_count_environment_steps(n_envs, tmp_path, monkeypat
     assert copies == [1.0] * 4
 
 
-def test_the_kl_limit_ends_the_passes_without_taking_the_step(tmp_path):
-    for folder, target_kl in (("free", None), ("limited", 1e-5)):
-        train(
-            tmp_path / folder,
-            algorithm=small("PPO", n_epochs=10, learning_rate=0.03, target_kl=target_kl),
-        )
-    assert [metrics(tmp_path / folder)[0]["gradient_steps"] for folder in ("free", "limited")] == [
-        40,
-        4,
-    ]
+@pytest.mark.parametrize("optimizer_class", [None, "torch.optim:Adam"])
+def test_the_kl_limit_ends_the_passes_without_taking_the_step(optimizer_class, tmp_path):
+    moved = []
+
+    class Watched(trainer.PPO):
+        def minibatches(self, *args):
+            for batch in super().minibatches(*args):
+                before = [parameter.clone() for parameter in self.parameters()]
+                try:
+                    yield batch
+                finally:
+                    moved.append(not all(map(torch.equal, before, self.parameters())))
+
+    def steps_taken(target_kl):
+        moved.clear()
+        settings = small("PPO", n_epochs=3, learning_rate=0.03, target_kl=target_kl).keywords
+        algorithm = functools.partial(Watched, **settings, optimizer_class=optimizer_class)
+        train(tmp_path / str(target_kl), algorithm=algorithm, n_epochs=1)
+        return moved
+
+    assert steps_taken(None) == [True] * 12
+    assert steps_taken(1e-5) == [True, False] * 2  # A rollout's first step has a KL of 0.
 
 
 @pytest.mark.parametrize(("n_steps", "batch_size"), [(9, 4), (1, 64), (3, 1)])

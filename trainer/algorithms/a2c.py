@@ -10,7 +10,6 @@ from trainer.algorithms.core.algorithm import Clock, Metrics
 from trainer.algorithms.core.on_policy import OnPolicy, Samples, standardized
 from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.experience.ring import Experience
-from trainer.networks.optimizer import Optimizer
 
 
 @gin.configurable(module="trainer", denylist=["setup"])
@@ -25,13 +24,10 @@ class A2C(OnPolicy):
 
     def build(self) -> None:
         self.make_network()
-        self.optimizer = Optimizer(
-            self.network.parameters(),
-            self.learning_rate,
-            self.max_grad_norm,
-            eps=self.rms_prop_eps if self.use_rms_prop else 1e-5,
-            rule="rmsprop" if self.use_rms_prop else "adam",
-        )
+        if self.use_rms_prop:
+            self.default_rule = "rmsprop"
+        self.default_eps = self.rms_prop_eps if self.use_rms_prop else 1e-5
+        self.optimizer = self.make_optimizer(self.network.parameters())
 
     def learn(self, experience: Experience, clock: Clock) -> None:
         samples, rows = self.samples(experience, self.gae_lambda)

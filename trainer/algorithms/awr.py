@@ -13,7 +13,6 @@ from trainer.algorithms.core.on_policy import OnPolicy
 from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.envs.spec import Obs, take
 from trainer.experience.ring import Experience, Rollout
-from trainer.networks.optimizer import Optimizer
 
 
 @gin.configurable(module="trainer", denylist=["setup", "vf_coef"])
@@ -33,9 +32,8 @@ class AWR(OnPolicy):
         self.make_network()
         self.critic = self.network.critic
         self.policy.trains_encoder = self.policy.features is not self.critic.features
-        settings = self.learning_rate, self.max_grad_norm
-        self.critic_optimizer = Optimizer(self.critic.parameters(), *settings)
-        self.actor_optimizer = Optimizer(self.policy.own_parameters(), *settings)
+        self.critic_optimizer = self.make_optimizer(self.critic.parameters())
+        self.actor_optimizer = self.make_optimizer(self.policy.own_parameters())
 
     def make_experience(self) -> Experience:
         return self.make_ring(max(self.buffer_size // self.n_envs, self.n_steps), "buffer_size")

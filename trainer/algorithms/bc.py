@@ -8,7 +8,6 @@ from torch import Tensor
 from trainer.algorithms.core.algorithm import Metrics
 from trainer.algorithms.core.off_policy import NOT_OFFLINE, OffPolicy
 from trainer.experience.ring import Batch
-from trainer.networks.optimizer import Optimizer
 
 _FOR_CRITICS = ["gamma", "tau", "return_steps", "critic_hidden_sizes", "critic_keys"]
 
@@ -19,7 +18,7 @@ class BC(OffPolicy):
 
     def build(self) -> None:
         self.policy = self.make_policy("stochastic")  # PPO's, which can so start from it
-        self.optimizer = Optimizer(self.policy.parameters(), self.learning_rate)
+        self.optimizer = self.make_optimizer(self.policy.parameters())
 
     def update(self, batch: Batch) -> Metrics:
         loss = self.loss(batch)

@@ -14,7 +14,6 @@ from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Sched
 from trainer.envs.spec import MASK
 from trainer.experience.ring import Batch, Experience
 from trainer.networks.distributions import one_hot
-from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
 
 
@@ -57,10 +56,9 @@ class DQN(OffPolicy):
             dueling=self.dueling,
             noisy=self.noisy,
         )
-        eps = 0.01 / self.batch_size if self.n_quantiles else 1e-8
-        self.optimizer = Optimizer(
-            self.policy.parameters(), self.learning_rate, self.max_grad_norm, eps
-        )
+        if self.n_quantiles:
+            self.default_eps = 0.01 / self.batch_size
+        self.optimizer = self.make_optimizer(self.policy.parameters())
         self.target = Target(self.policy)
 
     @property

@@ -12,7 +12,6 @@ from trainer.algorithms.core.off_policy import NOT_OFFLINE, OffPolicy, critic_me
 from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions, ValueFunction
-from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
 
 
@@ -32,8 +31,8 @@ class IQL(OffPolicy):
         self.critic = QFunctions(self.critic_features(), actions, self.n_critics, *shape)
         self.value = ValueFunction(self.critic_features(), *shape)
         both = dict.fromkeys([*self.critic.parameters(), *self.value.parameters()])
-        self.critic_optimizer = Optimizer(both, self.learning_rate)  # they may share an encoder
-        self.actor_optimizer = Optimizer(self.policy.own_parameters(), self.learning_rate)
+        self.critic_optimizer = self.make_optimizer(both)  # they may share an encoder
+        self.actor_optimizer = self.make_optimizer(self.policy.own_parameters())
         self.critic_target = Target(self.critic)
 
     def update(self, batch: Batch) -> Metrics:

@@ -11,7 +11,6 @@ from trainer.algorithms.core.algorithm import Clock, Metrics
 from trainer.algorithms.core.on_policy import OnPolicy, Samples, standardized
 from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.experience.ring import Experience
-from trainer.networks.optimizer import Optimizer
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, epsilon: float | Tensor) -> Tensor:
@@ -35,9 +34,8 @@ class PPO(OnPolicy):
     def build(self) -> None:
         kind = "lstm" if self.recurrent is True else self.recurrent
         self.make_network((kind, self.recurrent_size) if kind else None)
-        self.optimizer = Optimizer(
-            self.network.parameters(), self.learning_rate, self.max_grad_norm, eps=1e-5
-        )
+        self.default_eps = 1e-5
+        self.optimizer = self.make_optimizer(self.network.parameters())
         # Sequences tile the rollout, so their length divides it.
         lengths = (n for n in range(self.sequence_length, 0, -1) if self.n_steps % n == 0)
         self._length = next(lengths) if kind else None

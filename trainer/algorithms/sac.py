@@ -16,7 +16,6 @@ from trainer.algorithms.core.temperature import Temperature
 from trainer.config.setting_types import FIXED, Count, Positive, Range, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
-from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
 
 Dropout = Annotated[float, Range(0, 0.99)]
@@ -48,11 +47,11 @@ class SAC(OffPolicy):
             dropout=self.dropout,
             layer_norm=self.layer_norm,
         )
-        self.critic_optimizer = Optimizer(self.critic.parameters(), self.learning_rate)
-        self.actor_optimizer = Optimizer(self.policy.own_parameters(), self.learning_rate)
+        self.critic_optimizer = self.make_optimizer(self.critic.parameters())
+        self.actor_optimizer = self.make_optimizer(self.policy.own_parameters())
         self.critic_target = Target(self.critic)
         self.temperature = Temperature(
-            self.policy, self.ent_coef, self.ent_coef_init, self.target_entropy, self.learning_rate
+            self.policy, self.ent_coef, self.ent_coef_init, self.target_entropy, self.make_optimizer
         )
 
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:

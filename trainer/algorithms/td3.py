@@ -15,7 +15,6 @@ from trainer.algorithms.core.off_policy import OffPolicy, critic_metrics
 from trainer.config.setting_types import FIXED, Count, Fraction, NonNegative, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
-from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
 
 
@@ -42,8 +41,8 @@ class TD3(OffPolicy):
         self.critic = QFunctions(
             features, actions, self.n_critics, self.critic_sizes, self.activation
         )
-        self.critic_optimizer = Optimizer(self.critic.parameters(), self.learning_rate)
-        self.actor_optimizer = Optimizer(self.policy.own_parameters(), self.learning_rate)
+        self.critic_optimizer = self.make_optimizer(self.critic.parameters())
+        self.actor_optimizer = self.make_optimizer(self.policy.own_parameters())
         self.critic_target, self.actor_target = Target(self.critic), Target(self.policy)
 
     def prepare(self, clock: Clock) -> None:

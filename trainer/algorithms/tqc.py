@@ -13,7 +13,6 @@ from trainer.algorithms.core.temperature import Temperature
 from trainer.config.setting_types import FIXED, Count, CountOrZero, Positive, Scheduled
 from trainer.experience.ring import Batch
 from trainer.networks.critics import QFunctions
-from trainer.networks.optimizer import Optimizer
 from trainer.networks.target import Target
 
 
@@ -34,11 +33,11 @@ class TQC(OffPolicy):
         self.policy = self.make_policy("soft")
         shape = self.n_critics, self.critic_sizes, self.activation, self.n_quantiles
         self.critic = QFunctions(self.critic_features(), self.policy.head.packed, *shape)
-        self.actor_optimizer = Optimizer(self.policy.own_parameters(), self.learning_rate)
-        self.critic_optimizer = Optimizer(self.critic.parameters(), self.learning_rate)
+        self.actor_optimizer = self.make_optimizer(self.policy.own_parameters())
+        self.critic_optimizer = self.make_optimizer(self.critic.parameters())
         self.critic_target = Target(self.critic)
         self.temperature = Temperature(
-            self.policy, self.ent_coef, self.ent_coef_init, self.target_entropy, self.learning_rate
+            self.policy, self.ent_coef, self.ent_coef_init, self.target_entropy, self.make_optimizer
         )
 
     def update(self, batch: Batch) -> Metrics:

@@ -46,6 +46,8 @@ class Curiosity(Learner):
     warmup_steps: CountOrZero = 0  # environment steps with no bonus
     load_from: str | os.PathLike | None = None  # a run whose networks are taken, and frozen
     learning_rate: Scheduled = 1e-3
+    optimizer_class: Annotated[Reference | None, FIXED] = None  # None is trainer.Optimizer
+    optimizer_kwargs: Annotated[dict | None, FIXED] = None
     batch_size: Count = 512
     hidden_sizes: Sizes = (64,)
     embedding_size: Annotated[Count, FIXED] = 32

@@ -18,7 +18,6 @@ from trainer.curiosity.memory import EpisodicMemory
 from trainer.curiosity.pairs import History, Pairs
 from trainer.envs.spec import Obs
 from trainer.envs.suites import step_limit
-from trainer.networks.optimizer import Optimizer
 
 _HISTORY_STEPS, _HISTORY_BYTES = 163_840, 256 << 20
 _LONGEST_BLOCK, _BLOCK_FLOATS = 32, 1 << 23
@@ -50,7 +49,8 @@ class EpisodicCuriosity(Curiosity):
         )
         networks = nn.ModuleList([self.embedding, self.compare])
         # A distance gives the last bias no gradient but rounding, which a tiny eps would magnify.
-        self.optimizer = Optimizer(networks.parameters(), self.learning_rate, eps=1e-5)
+        self.default_eps = 1e-5
+        self.optimizer = self.make_optimizer(networks.parameters())
 
         layout = {name: self.spec.observation_layout()[name] for name in self.reader.names}
         shape = self.n_envs, self.memory_size, self.embedding_size

@@ -10,7 +10,6 @@ from trainer.curiosity.base import Steps
 from trainer.curiosity.surprise import Surprise
 from trainer.envs.spec import EnvSpec
 from trainer.networks.actions import Clipped
-from trainer.networks.optimizer import Optimizer
 
 
 @gin.configurable(module="trainer", denylist=["setup"])
@@ -24,7 +23,7 @@ class ICM(Surprise):
         self.forward_model = self.make_mlp(
             self.embedding_size + self.code.size, self.embedding_size
         )
-        self.optimizer = Optimizer(self.parameters(), self.learning_rate)
+        self.optimizer = self.make_optimizer(self.parameters())
 
     def error(self, steps: Steps) -> Tensor:
         return self._forward_error(*self._encode(steps))

@@ -6,7 +6,6 @@ from torch import Tensor
 from trainer.algorithms.core.learner import Metrics
 from trainer.curiosity.base import Steps
 from trainer.curiosity.surprise import Surprise
-from trainer.networks.optimizer import Optimizer
 
 
 @gin.configurable(module="trainer", denylist=["setup"])
@@ -15,7 +14,7 @@ class RND(Surprise):
         super().build()
         self.target = self.make_embedding().requires_grad_(False)
         self.predictor = self.make_embedding()
-        self.optimizer = Optimizer(self.predictor.parameters(), self.learning_rate)
+        self.optimizer = self.make_optimizer(self.predictor.parameters())
 
     def error(self, steps: Steps) -> Tensor:
         """‖f̂(s′) − f(s′)‖², for a fixed random network f."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.envs.spec import MASK, Obs
+from trainer.networks.actions import Clipped, Enumerated
 from trainer.networks.distributions import one_hot
 from trainer.networks.encoders import BUILT_IN, Features
 from trainer.networks.layers import Ensemble, init_orthogonal, mlp
@@ -22,12 +23,15 @@ class ValueFunction(nn.Module):
         self, features: Features, hidden_sizes: Sequence[int], activation: str, extra: int = 0
     ) -> None:
         super().__init__()
+        self.arguments = {  # with which a checkpoint's reader builds it again
+            "hidden_sizes": tuple(hidden_sizes),
+            "activation": activation,
+            "extra": extra,
+        }
         sizes = [features.size + extra, *hidden_sizes]
-        self.features, self.body, self.output = (
-            features,
-            mlp(sizes, activation),
-            nn.Linear(sizes[-1], 1),
-        )
+        self.features = features
+        self.body = mlp(sizes, activation)
+        self.output = nn.Linear(sizes[-1], 1)
 
     def forward(self, obs: Obs) -> Tensor:
         return self.from_features(self.features(obs))
@@ -77,7 +81,7 @@ class QFunctions(nn.Module):
     def __init__(
         self,
         features: Features,
-        actions: Any,
+        actions: Clipped | Enumerated,
         n: int,
         hidden_sizes: Sequence[int],
         activation: str,
@@ -86,7 +90,16 @@ class QFunctions(nn.Module):
         layer_norm: bool = False,
     ) -> None:
         super().__init__()
-        self.features, self._choices = features, getattr(actions, "count", None)
+        self.arguments = {  # with which a checkpoint's reader builds it again
+            "n": n,
+            "hidden_sizes": tuple(hidden_sizes),
+            "activation": activation,
+            "outputs": outputs,
+            "dropout": dropout,
+            "layer_norm": layer_norm,
+        }
+        self.features = features
+        self._choices = actions.count if isinstance(actions, Enumerated) else None
         inputs = features.size + (0 if self._choices else actions.layout[0][0])
         sizes = [inputs, *hidden_sizes, self._choices or outputs]
         self.ensemble = Ensemble(n, sizes, activation, dropout, layer_norm)

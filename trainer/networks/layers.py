@@ -40,6 +40,11 @@ def _uniform(shape: tuple[int, ...], fan_in: int) -> nn.Parameter:
     return nn.Parameter((2 * torch.rand(shape) - 1) / math.sqrt(fan_in))
 
 
+def is_stack_of_matrices(parameter: Tensor) -> bool:
+    """Whether it holds one layer's weights for all members of an `Ensemble`: [member, in, out]."""
+    return vars(parameter).get("is_stack_of_matrices", False)
+
+
 class Ensemble(nn.Module):
     """`n` perceptrons as one stack of weights: [batch, in] to [n, batch, out].
 
@@ -53,6 +58,8 @@ class Ensemble(nn.Module):
         super().__init__()
         pairs, normed = list(pairwise(sizes)), sizes[1:-1] if layer_norm else []
         self.weights = nn.ParameterList(_uniform((n, a, b), a) for a, b in pairs)
+        for stack in self.weights:
+            stack.is_stack_of_matrices = True
         self.biases = nn.ParameterList(_uniform((n, 1, b), a) for a, b in pairs)
         self.gains = nn.ParameterList(torch.ones(n, 1, size) for size in normed)
         self.shifts = nn.ParameterList(torch.zeros(n, 1, size) for size in normed)

@@ -11,19 +11,24 @@ from trainer.networks.observations import Normalizer
 
 
 class Target(nn.Module):
-    """Called like `source`, never trained. It shares the source's observation normaliser."""
+    """A copy of `source` that is called like it, is never trained, and is moved by `follow`.
+
+    It stays in evaluation mode, and shares the source's observation normaliser.
+    """
 
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
-        shared = [module for module in source.modules() if isinstance(module, Normalizer)]
-        self.network: Any = copy.deepcopy(source, {id(module): module for module in shared})
+        shared = {id(part): part for part in source.modules() if isinstance(part, Normalizer)}
+        self.network = copy.deepcopy(source, shared)
         self.network.requires_grad_(False).eval()
         self._own = list(self.network.parameters())
         self._flat = flatten(self._own)
-        self._sources = list(source.parameters())
+        self._source = (source,)  # in a tuple, so that it does not become a submodule
         saved = source.state_dict().keys()
         pairs = zip(self.network.buffers(), source.named_buffers(), strict=True)
-        self._followers = [(own, b) for own, (name, b) in pairs if own is not b and name in saved]
+        self._copied_buffers = [
+            name for own, (name, buffer) in pairs if own is not buffer and name in saved
+        ]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.network(*args, **kwargs)
@@ -34,13 +39,15 @@ class Target(nn.Module):
     @torch.no_grad()
     def follow(self, tau: float | Tensor) -> None:
         """θ′ ← θ′ + τ (θ − θ′) in place. Buffers, such as batch-norm statistics, are copied."""
-        sources = runs(self._sources)  # on each call, since a new optimiser moves them
-        parts = self._flat.split_with_sizes([source.numel() for source in sources])
-        for own, source in zip(parts, sources, strict=True):
+        (source,) = self._source
+        # Found on each call, since a reset may replace a layer, and a new optimiser may move one.
+        vectors = runs(list(source.parameters()))
+        parts = self._flat.split_with_sizes([vector.numel() for vector in vectors])
+        for own, vector in zip(parts, vectors, strict=True):
             if isinstance(tau, float) and tau == 1:
-                own.copy_(source)
+                own.copy_(vector)
             else:
-                own.lerp_(source, tau)
+                own.lerp_(vector, tau)
         torch.autograd.graph.increment_version(self._own)
-        for own, source in self._followers:
-            own.copy_(source)
+        for name in self._copied_buffers:
+            self.network.get_buffer(name).copy_(source.get_buffer(name))

@@ -26,6 +26,8 @@ class Algorithm(Learner):
     setup: Setup = dataclasses.field(kw_only=False)
     gamma: Annotated[Fraction, FIXED] = 0.99
     learning_rate: Scheduled = 3e-4
+    optimizer_class: Annotated[Reference | None, FIXED] = None  # None is trainer.Optimizer
+    optimizer_kwargs: Annotated[dict | None, FIXED] = None
     hidden_sizes: Sizes = (64, 64)
     critic_hidden_sizes: Sizes | None = None
     activation: Annotated[Activation, FIXED] = "tanh"

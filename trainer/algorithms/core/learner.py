@@ -4,38 +4,50 @@ import contextlib
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NoReturn, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, dataclass_transform
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.inventory import Inventory
+from trainer.algorithms.core.optimizers import OptimizerChoice
+from trainer.algorithms.core.untrained import UntrainedWatch
 from trainer.config.setting_types import (
     FIXED,
     SCHEDULABLE,
     Count,
+    Reference,
+    Scheduled,
     checked,
     has_mark,
 )
 from trainer.envs.spec import EnvSpec
 from trainer.errors import ConfigError, RunError
+from trainer.networks.base_optimizer import BaseOptimizer
+from trainer.networks.optimizer import Rule
 from trainer.networks.policy import Policy
 from trainer.storage.metrics import Means
 from trainer.system.seeds import SAMPLING, derive_seed
 
-Metrics = dict[str, Any]
-Sizes = Annotated[Sequence[Count], FIXED]
+Metrics = dict[str, Any]  # by tag: tensors inside `update`, and numbers or arrays outside
+Sizes = Annotated[Sequence[Count], FIXED]  # the widths of a network's hidden layers
+
 _INFERENCE_ROWS = 512
+_OPTIMIZER_SETTINGS = ("optimizer_class", "optimizer_kwargs")
 
 
 @dataclasses.dataclass
 class Setup:
-    """What the trainer tells an algorithm about its run."""
+    """What a learner is built with: the environment's spaces, and what it shares with its run."""
+
+    not_saved = ("accelerator", "clock", "means", "behaviour")  # The run saves what it must.
 
     spec: EnvSpec
     n_envs: int = 1
@@ -50,14 +62,25 @@ class Setup:
     info_keys: tuple[str, ...] = ()  # the entries of each step's `info` that are stored
 
 
+class _DictDefault(dict):
+    """A dict that a dataclass accepts as a default. Each learner gets a copy."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 def _prepare_defaults(cls: type) -> None:
-    """A dataclass would pass over a subclass's bare `gamma = 0.9`, and it refuses a list."""
+    """Prepare a class for `dataclass`, which skips a bare `gamma = 0.9` and refuses a list."""
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
         if field.name in vars(cls):
             cls.__annotations__ = {field.name: field.type} | inspect.get_annotations(cls)
     for name, annotation in inspect.get_annotations(cls).items():
-        if isinstance(default := vars(cls).get(name), list) and "ClassVar" not in str(annotation):
+        default = vars(cls).get(name)
+        if "ClassVar" in str(annotation):
+            continue
+        if isinstance(default, list):
             setattr(cls, name, tuple(default))
+        elif isinstance(default, dict):
+            setattr(cls, name, _DictDefault(default))
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -66,12 +89,29 @@ class Learner(nn.Module):
 
     A subclass's annotated attributes become checked keyword arguments, which gin can bind.
     `update` takes and returns tensors. The trainer captures it, logs the scalars that it returns,
-    and counts each call as a gradient step. State is found by attribute and saved.
+    and counts each call as a gradient step. State is found by attribute and saved, except for the
+    attributes that a class lists in `not_saved`.
     """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
     chosen_by: ClassVar[str]  # the setting that an error points to, if it is about no other
+    not_saved: ClassVar[Sequence[str]] = (
+        "setup",
+        "captured",
+        "_inferences",
+        "_update",
+        "_untrained",
+    )
+
+    # What `make_optimizer` uses where the settings say nothing. None is the optimiser's own eps.
+    default_eps: float | None = None
+    default_rule: Rule = "adam"
+
+    # `Algorithm` and `Curiosity` both have these settings.
     setup: Setup
+    learning_rate: Scheduled
+    optimizer_class: Reference | None
+    optimizer_kwargs: dict | None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -88,6 +128,30 @@ class Learner(nn.Module):
         """One gradient step, with no `.item()` and no branch on a tensor's value."""
         raise NotImplementedError
 
+    def make_optimizer(
+        self,
+        parameters: Iterable[nn.Parameter],
+        learning_rate: float | Tensor | None = None,
+        max_grad_norm: float | Literal["own"] | None = "own",
+        eps: float | None = None,
+    ) -> BaseOptimizer:
+        """An optimiser with `step(loss)`, as `optimizer_class` and `optimizer_kwargs` choose it.
+
+        What is left out is the learner's own: its `learning_rate`, its `max_grad_norm` if it has
+        one, and its `default_eps`.
+        """
+        if max_grad_norm == "own":
+            max_grad_norm = getattr(self, "max_grad_norm", None)
+        choice = OptimizerChoice(type(self).__name__, self.optimizer_class, self.optimizer_kwargs)
+        self._has_chosen_optimizer = True
+        return choice.make(
+            parameters,
+            self.learning_rate if learning_rate is None else learning_rate,
+            max_grad_norm,
+            self.default_eps if eps is None else eps,
+            self.default_rule,
+        )
+
     @property
     def depends_on_length(self) -> bool:
         """Whether anything in it follows the share of the run that is done."""
@@ -96,27 +160,33 @@ class Learner(nn.Module):
         )
 
     def infer(self, method: Callable[..., Any], *data: Any) -> Any:
-        """`method` of tensors, captured and without gradients, over any number of rows."""
+        """Call a method of tensors, captured and without gradients, on any number of rows."""
         if method not in self._inferences:
             self._inferences[method] = self._capture(torch.no_grad()(method), method.__name__)
         count = len(leaves(data)[0])
         size = min(_INFERENCE_ROWS, 1 << (count - 1).bit_length())  # so that few graphs serve
         parts = []
         for start in range(0, count, size):
-            rows = slice(start, start + size)
-            if start + size > count:
-                rows = np.arange(start, start + size).clip(max=count - 1)  # type: ignore[assignment]
-            parts.append(self._inferences[method](*map_nest(lambda x, r=rows: x[r], data)))  # type: ignore[misc]
+            rows: slice | np.ndarray = slice(start, start + size)
+            if start + size > count:  # The last row fills up the last part.
+                rows = np.arange(start, start + size).clip(max=count - 1)
+            parts.append(self._inferences[method](*map_nest(operator.itemgetter(rows), data)))
         joined = (np.concatenate(same)[:count] for same in zip(*map(leaves, parts), strict=True))
         return map_nest(lambda _: next(joined), parts[0])
 
     def refuse(self, reason: str, setting: str | None = None) -> NoReturn:
+        """Raise a ConfigError that reads "<class> <reason>.", and points to `setting`."""
         name = type(self).__name__
         raise ConfigError(f"{name} {reason}.", f"{name}.{setting}" if setting else self.chosen_by)
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
-        self.spec, self.n_envs = self.setup.spec, self.setup.n_envs
+        for name, value in list(vars(self).items()):
+            if isinstance(value, _DictDefault):
+                setattr(self, name, dict(value))
+        self.spec = self.setup.spec
+        self.n_envs = self.setup.n_envs
+        self._has_chosen_optimizer = False
         self.rng = np.random.default_rng(derive_seed(self.setup.seed, SAMPLING))
         self.captured: list[Captured] = []
         self._inferences: dict[Any, Captured] = {}
@@ -130,12 +200,40 @@ class Learner(nn.Module):
                 setattr(self, name, torch.zeros(()))
             self.set_schedules(self.setup.clock)
             self.build()
+        self._require_optimizer_settings_used()
         self.eval()
+        self._untrained = UntrainedWatch(self)
         self._update = self._capture(self._in_training(self.update), "update")
         self.update = self._counted_update  # type: ignore[method-assign]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new `learning_rate` or `max_grad_norm` reaches the optimisers that had the old one."""
+        if name in ("learning_rate", "max_grad_norm") and "_untrained" in vars(self):
+            if name in self._schedules and value is not vars(self)[name]:
+                self.refuse(f"has a schedule for its {name}, so it cannot be assigned", name)
+            for part in self.modules():
+                if isinstance(part, BaseOptimizer) and getattr(part, name) is vars(self).get(name):
+                    setattr(part, name, value)
+        super().__setattr__(name, value)
+
+    def _require_optimizer_settings_used(self) -> None:
+        """Refuse `optimizer_class` and `optimizer_kwargs` where `build` has passed over them."""
+        if self._has_chosen_optimizer:
+            return
+        for name in _OPTIMIZER_SETTINGS:
+            is_redefined = sum(name in vars(cls) for cls in type(self).__mro__) > 1
+            if not getattr(self, name) or is_redefined:
+                continue
+            held = Inventory(self, longest=256).objects.values()
+            if not any(isinstance(x, torch.optim.Optimizer) for x in held):
+                self.refuse(
+                    f"has an {name}, but its `build` does not use it. Make the optimisers with "
+                    "`self.make_optimizer(parameters)`",
+                    name,
+                )
+
     def _annotations(self) -> dict[str, Any]:
-        """Of the settings. A field's is text under `from __future__ import annotations`."""
+        """The settings' types. A field's is text under `from __future__ import annotations`."""
         checked_as = inspect.signature(type(self).__init__).parameters
         return {
             field.name: checked_as[field.name].annotation
@@ -145,9 +243,11 @@ class Learner(nn.Module):
         }
 
     def set_schedules(self, clock: Clock) -> dict[str, float]:
-        values = {k: float(f(clock.steps, clock.total_steps)) for k, f in self._schedules.items()}
-        for name, value in values.items():
-            getattr(self, name).fill_(value)
+        """Give each scheduled setting its value for this moment, and return the values."""
+        values = {}
+        for name, schedule in self._schedules.items():
+            values[name] = float(schedule(clock.steps, clock.total_steps))
+            getattr(self, name).fill_(values[name])
         return values
 
     def _capture(self, fn: Callable[..., Any], name: str) -> Captured:
@@ -168,17 +268,24 @@ class Learner(nn.Module):
         return training()(fn)
 
     def _counted_update(self, *args: Any, **kwargs: Any) -> Metrics:
+        clock = self.setup.clock
+        means = self.setup.means
+        self._untrained.before_update(clock.epoch)
         metrics = self._update(*args, **kwargs) or {}
-        clock, means = self.setup.clock, self.setup.means
         clock.gradient_steps += 1
         for tag, value in metrics.items():
             if type(value) is float:
                 if not math.isfinite(value):
-                    where = f", at environment step {clock.env_steps:,}" * (not clock.offline)
-                    raise RunError(
-                        f"{tag} became {value} in gradient step {clock.gradient_steps:,}{where}. "
-                        "Observations and rewards were finite, so it arose in the update. Try a "
-                        "lower learning_rate, or normalisation."
-                    )
+                    raise RunError(_not_finite(tag, value, clock))
                 means.add(tag, value)
         return metrics
+
+
+def _not_finite(tag: str, value: float, clock: Clock) -> str:
+    when = f"gradient step {clock.gradient_steps:,}"
+    if not clock.offline:
+        when += f", at environment step {clock.env_steps:,}"
+    return (
+        f"{tag} became {value} in {when}. Observations and rewards were finite, so it arose in "
+        "the update. Try a lower learning_rate, or normalisation."
+    )

@@ -1,7 +1,7 @@
 """What PPO, A2C and REINFORCE share: an actor-critic, and rollouts turned into samples."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,8 @@ def standardized(x: Tensor) -> Tensor:
 
 
 class OnPolicy(Algorithm):
+    not_saved: ClassVar[Sequence[str]] = ("_resident",)
+
     n_steps: Annotated[Count, FIXED] = 2048
     normalize_advantage: bool = True
     ent_coef: Scheduled = 0.0

@@ -1,0 +1,79 @@
+"""From the settings `optimizer_class` and `optimizer_kwargs` to an optimiser."""
+
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn, optim
+
+from trainer.config.setting_types import Reference, convert
+from trainer.errors import ConfigError
+from trainer.networks.base_optimizer import BaseOptimizer, parameter_list
+from trainer.networks.optimizer import Optimizer, Rule
+from trainer.networks.torch_optimizer import TorchOptimizer, check_option_names
+
+_OUR_OPTIONS = ("rule", "eps", "betas", "weight_decay")
+
+
+class OptimizerChoice:
+    """The two settings of the learner called `owner`, checked."""
+
+    def __init__(
+        self, owner: str, kind: Reference | str | None, options: Mapping[str, Any] | None
+    ) -> None:
+        self._class_setting = f"{owner}.optimizer_class"
+        self._options_setting = f"{owner}.optimizer_kwargs"
+        self._kind = convert(kind or Optimizer, Reference, self._class_setting)
+        self._options = dict(options or {})
+        if isinstance(self._kind, functools.partial):
+            self._options = self._kind.keywords | self._options
+            self._kind = self._kind.func
+        self._check_class()
+        for name in self._options.keys() & {"lr", "learning_rate"}:
+            raise ConfigError(
+                f"{self._options_setting} cannot hold '{name}'. Set {owner}.learning_rate.",
+                self._options_setting,
+            )
+
+    def make(
+        self,
+        parameters: Iterable[nn.Parameter],
+        learning_rate: float | Tensor,
+        max_grad_norm: float | None,
+        eps: float | None,
+        rule: Rule,
+    ) -> BaseOptimizer:
+        """`eps` and `rule` are the algorithm's defaults, which the settings override."""
+        parameters = parameter_list(parameters)
+        try:
+            if issubclass(self._kind, optim.Optimizer):
+                return TorchOptimizer(
+                    self._kind, self._options, parameters, learning_rate, max_grad_norm, eps
+                )
+            check_option_names("trainer.Optimizer", self._options, _OUR_OPTIONS)
+            defaults = {"rule": rule} if eps is None else {"rule": rule, "eps": eps}
+            return self._kind(parameters, learning_rate, max_grad_norm, **defaults | self._options)
+        except ConfigError as error:
+            if not self._options:
+                raise
+            setting = self._options_setting
+            raise ConfigError(f"{setting}: {error.message}", setting) from None
+
+    def _check_class(self) -> None:
+        kind, setting = self._kind, self._class_setting
+        name = getattr(kind, "__name__", repr(kind))
+        if not (inspect.isclass(kind) and issubclass(kind, optim.Optimizer | Optimizer)):
+            raise ConfigError(
+                f"{setting} must be a subclass of torch.optim.Optimizer, such as "
+                f"'torch.optim:AdamW', not {name}.",
+                setting,
+            )
+        closure = inspect.signature(kind.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise ConfigError(
+                f"{setting} cannot be {name}, which computes the loss several times in a step.",
+                setting,
+            )
+        if issubclass(kind, optim.SparseAdam):
+            raise ConfigError(f"{setting} cannot be {name}: the gradients are dense.", setting)

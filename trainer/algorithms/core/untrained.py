@@ -1,0 +1,86 @@
+"""Warn of parameters that a loss depends on and that nothing trains."""
+
+import torch
+from absl import logging
+from torch import Tensor, nn, optim
+
+from trainer.algorithms.core.inventory import Inventory
+from trainer.networks.base_optimizer import BaseOptimizer, LossProbe
+
+_LONGEST_WAIT = 4096  # updates between two reviews
+_LONGEST_CONTAINER = 256  # A longer one is taken for data, and not searched for networks.
+
+
+class UntrainedWatch:
+    """Reviews a learner's parameters at each new epoch, and now and then in between.
+
+    A suspect is a parameter that requires a gradient and has no optimiser. It is named once a loss
+    has depended on it, unless its value has changed, which shows that the user moves it by hand.
+    """
+
+    def __init__(self, learner: nn.Module) -> None:
+        self._learner = learner
+        self._probe: LossProbe | None = None
+        self._suspects: dict[Tensor, Tensor] = {}  # with their values when they were found
+        self._settled: set[Tensor] = set()  # named already, or moved by hand
+        self._epoch = -1
+        self._wait = 1  # updates from the last review to the next
+        self._left = 0
+
+    def before_update(self, epoch: int) -> None:
+        self._left -= 1
+        if self._left <= 0 or epoch != self._epoch:
+            self._epoch = epoch
+            self._review()
+
+    def _review(self) -> None:
+        objects = Inventory(self._learner, _LONGEST_CONTAINER).objects
+        unowned = _unowned(objects)
+        self._settle(unowned)
+        suspects = [parameter for parameter in unowned if parameter not in self._settled]
+        self._wait = min(2 * self._wait, _LONGEST_WAIT)
+        if not set(suspects) <= set(self._suspects):  # A new probe costs a new graph.
+            self._suspects = {parameter: parameter.detach().clone() for parameter in suspects}
+            self._probe = LossProbe(suspects)
+            self._wait = 1
+        self._left = self._wait
+        for optimizer in objects.values():
+            if isinstance(optimizer, BaseOptimizer) and optimizer.probe is not self._probe:
+                optimizer.probe = self._probe
+
+    def _settle(self, unowned: dict[Tensor, str]) -> None:
+        if self._probe is None:
+            return
+        names = []
+        for parameter, reached in zip(self._suspects, self._probe.reached.tolist(), strict=True):
+            if parameter in self._settled:
+                continue
+            if not torch.equal(parameter, self._suspects[parameter]):
+                self._settled.add(parameter)
+            elif parameter in unowned and (reached or parameter.grad is not None):
+                self._settled.add(parameter)
+                names.append(unowned[parameter])
+        if names:
+            logging.warning(
+                "%s never trains %s: a loss depends on them, but no optimiser has them. After "
+                "adding or unfreezing them, make an optimiser that does, with "
+                "`self.make_optimizer(parameters)`. If they are meant to stay as they are, freeze "
+                "them with `requires_grad_(False)`.",
+                type(self._learner).__name__,
+                ", ".join(names),
+            )
+
+
+def _unowned(objects: dict[str, object]) -> dict[Tensor, str]:
+    """The trainable tensors that are in no optimiser, with their names."""
+    owned: set[Tensor] = set()
+    for holder in objects.values():
+        if isinstance(holder, BaseOptimizer):
+            owned.update(holder.trained)
+        elif isinstance(holder, optim.Optimizer):
+            owned.update(p for group in holder.param_groups for p in group["params"])
+    return {
+        x: name
+        for name, x in objects.items()
+        if isinstance(x, Tensor) and x.requires_grad and x.is_leaf and x not in owned
+    }
