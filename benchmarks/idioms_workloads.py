@@ -397,3 +397,21 @@ def contrastive() -> Update:
         return F.cross_entropy(logits, torch.arange(1024))
 
     return descending(loss, encoder)
+
+
+@idiom
+def board_resnet() -> Update:
+    """AlphaZero's tower: many channels on a small board."""
+
+    def layer() -> nn.Module:
+        return nn.Sequential(nn.Conv2d(128, 128, 3, 1, 1, bias=False), nn.BatchNorm2d(128))
+
+    blocks = (x for _ in range(2) for x in (Residual(layer(), nn.ReLU(), layer()), nn.ReLU()))
+    network = nn.Sequential(nn.Conv2d(12, 128, 3, 1, 1), *blocks, nn.Conv2d(128, 2, 1))
+    return regression(network, torch.randn(32, 12, 8, 8))
+
+
+@idiom
+def wide_lstm() -> Update:
+    core, x = nn.LSTM(256, 512), torch.randn(24, 32, 256)
+    return descending(lambda: (core(x)[0] - 0.5).square().mean(), core)

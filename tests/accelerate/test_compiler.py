@@ -225,3 +225,41 @@ def test_a_product_of_several_packed_blocks_is_exact(n_threads):
     rng = np.random.default_rng(0)
     a, b = (torch.from_numpy(rng.integers(-4, 5, (270, n)).astype("f")) for n in (377, 341))
     np.testing.assert_array_equal(compiled(lambda: a.t() @ b, n_threads)(), a.t() @ b)
+
+
+@pytest.mark.usefixtures("_each_vector_width", "_eager_to_share")
+def test_sums_of_long_columns_are_right_and_alike_on_any_number_of_threads():
+    torch.manual_seed(0)
+    x, y = torch.randn(603, 150), torch.randn(150, 603)
+
+    def fn():
+        return [x.sum(0), (x * y.t()).amax(0), (x * x).sum(0)]
+
+    alone = compiled(fn)()
+    for found, expected in zip(alone, fn(), strict=True):
+        np.testing.assert_allclose(found, expected, 1e-5, 1e-4)
+    assert all(map(np.array_equal, compiled(fn, 3)(), alone))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"bias": False}, {"num_layers": 2, "bidirectional": True, "batch_first": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("used", [[0], [1], [2], [0, 1, 2]], ids=str)
+def test_an_lstm_and_its_gradients_equal_torchs(options, used):
+    torch.manual_seed(0)
+    lstm, x = torch.nn.LSTM(5, 7, **options), torch.randn(3, 3, 5, requires_grad=True)
+    state = torch.randn(2, 4 if lstm.bidirectional else 1, 3, 7, requires_grad=True)
+
+    def fn():
+        output, last = lstm(x, tuple(state))
+        results = [output, *last]
+        loss = sum(results[number].sin().sum() for number in used)
+        gradients = torch.autograd.grad(loss, [x, state, *lstm.parameters()])
+        return [*(result.detach() for result in results), *gradients]
+
+    replay = compiled(fn)
+    assert replay.run.torch_calls == []
+    for found, expected in zip(replay(), fn(), strict=True):
+        np.testing.assert_allclose(found, expected, 1e-4, 1e-5)

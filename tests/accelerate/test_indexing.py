@@ -57,6 +57,15 @@ def test_an_index_out_of_range_raises_and_writes_nothing(name):
     assert_equal([replay(), around], [operator(copy[1], index), copy])
 
 
+def test_a_bad_index_is_found_at_any_place_of_a_long_list():
+    x, index = torch.zeros(4), torch.ones(19).long()
+    replay = compiled(lambda: x[index])
+    for place in range(19):
+        index.fill_(1)[place] = bad = 4 + place if place % 2 else -5 - place
+        with pytest.raises(IndexError, match=f"index {bad} "):
+            replay()
+
+
 def test_an_index_is_checked_even_if_nothing_uses_what_it_selects():
     x, index = torch.zeros(4), torch.tensor([1])
     replay = compiled(lambda: (x[index], x + 1)[1])

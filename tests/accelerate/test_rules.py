@@ -11,6 +11,7 @@ from trainer.accelerate.recording import Recording
 from trainer.accelerate.rules import RULES
 
 INDEX = torch.tensor([2, 0, 2, 5])
+LSTM = torch.nn.LSTM(6, 6)
 BIAS = torch.linspace(0, 1, 6)
 
 
@@ -67,6 +68,8 @@ CASES = {
     "relus": lambda x, y: x.relu() + F.leaky_relu(y, 0.1) + F.hardtanh(x) + F.elu(y) + F.selu(x),
     "in_place_relus": lambda x, y: F.elu(x * 2, inplace=True) + F.relu(y * 2, inplace=True),
     "smooth": lambda x, y: F.silu(x) + F.gelu(y) + F.mish(x) + F.logsigmoid(y),
+    "gates": lambda x, y: F.glu(torch.cat([x, y]), 0) + F.prelu(x, y[0]) + F.threshold(y, 0.1, 2),
+    "celu": lambda x, y: F.celu(x, 2.0),
     "softplus": lambda x, y: F.softplus(x * 50) + F.softplus(y, beta=2, threshold=1),
     "exact_ends": lambda x, y: (x * 1e8).lerp(y, 1.0) + x.lerp(y * 1e8, torch.tensor(0.0)),
     "mse": lambda x, y: F.mse_loss(x, y) + F.mse_loss(x, y, reduction="none"),
@@ -129,6 +132,18 @@ CASES = {
     "moments": lambda x, y: sum(torch.var_mean(x, 0)) + sum(torch.std_mean(y)),
     "averages": lambda x, y: (
         F.avg_pool2d(x.view(1, 2, 3, 4), 2) + F.adaptive_avg_pool2d(y.view(1, 2, 3, 4), (1, 2))
+    ),
+    "enlarged": lambda x, y: (
+        F.interpolate(x.view(1, 2, 3, 4), scale_factor=(2, 3))
+        + F.pad(y.view(1, 2, 3, 4), (3, 5, 0, 3), mode="replicate")
+    ),
+    "diagonals": lambda x, y: x.diagonal(1).diag_embed(-1) + y.diagonal(-1, 1, 0).diag_embed(1),
+    "lstm": lambda x, y: LSTM(x.view(2, 2, 6), (y[None, :2], y[None, 2:]))[0],
+    "draws_from_data": lambda x, y: (
+        torch.rand(6)
+        + x.sigmoid().bernoulli()
+        + (y.detach().abs().multinomial(3, True), torch.randn(6))[1]
+        + D.Beta(x.exp() + 1, y.exp() + 1).rsample()
     ),
     "attention": lambda x, y: F.scaled_dot_product_attention(x, y, y, x[:, :4] > 0.5),
     "one_hot": lambda x, y: x * F.one_hot(INDEX, 6),

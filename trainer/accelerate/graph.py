@@ -5,6 +5,7 @@ Every operation makes a dense array. Only a View does not: it is a strided windo
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from trainer.accelerate.strides import (
     inverse,
     memory_order,
     reshaped_strides,
+    runs,
     window,
 )
 
@@ -26,7 +28,8 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 FLOAT64_FUNCTIONS = ("Exp", "Log", "Log2", "Pow", "Sin", "Cos", "Tanh", "Atan2")
 FLOAT32_FUNCTIONS = (*FLOAT64_FUNCTIONS, "Expm1", "Log1p", "Softplus", "Erf")
 _MOST_LIBRARY_CALLS = 256  # elements; for more, torch's float64 functions are the faster
-_LONGEST_RUNNING_TOTAL = 16_384
+_LONGEST_RUNNING_TOTAL = 16_384  # elements
+_WORTH_TRANSPOSING = 16_384  # elements of an operand that lies crosswise to the others
 _FOLDED: dict[str, Any] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
@@ -98,8 +101,17 @@ class Value:
 
     def copy(self) -> Value:
         """The same elements, as all of a dense array."""
-        op = "Transposed" if self.is_transposed else "Copy"
-        return self.graph.node(op, self, shape=self.shape)
+        turned = self.untransposed()
+        return self.graph.node("Copy", self, shape=self.shape) if turned is self else turned
+
+    def untransposed(self) -> Value:
+        """A dense copy if it is transposed matrices, which have a fast kernel, or else itself."""
+        if not self.size:
+            return self
+        merged = self.reshape([size for size, _ in runs(self.shape, self.strides)])
+        if not merged.is_transposed:
+            return self
+        return self.graph.node("Transposed", merged, shape=merged.shape).reshape(self.shape)
 
     @property
     def is_transposed(self) -> bool:
@@ -138,10 +150,14 @@ class Value:
         offset = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
         return self.view(sizes, self.strides, offset)
 
-    def apply(self, op: str, *others: Any, dtype: np.dtype | None = None) -> Value:
-        """An elementwise operator. Numbers become constants of this value's type."""
+    def apply(self, op: str, *others: Any, dtype: np.dtype | None = None, use: str = "") -> Value:
+        """An elementwise operator. Numbers become constants of this value's type.
+
+        Equal values are computed once, unless they name different uses: for a cheap one, to
+        compute it again in each loop costs less than to store it.
+        """
         operands = [self, *(self.graph.value(other, self.dtype) for other in others)]
-        return self.graph.elementwise(op, operands, dtype or self.dtype)
+        return self.graph.elementwise(op, operands, dtype or self.dtype, use)
 
     def cast(self, dtype: Any) -> Value:
         dtype = np.dtype(dtype)
@@ -180,6 +196,7 @@ class Value:
             return self.graph.constant(np.where(known < 0, known + size, known)).expand(self.shape)
         attributes: Any = {"size": size, "wraps": wraps, "operator": operator}
         check = self.graph.node("Check", distinct.dense(), shape=distinct.shape, **attributes)
+        self.graph.keep(check)
         return check.expand(self.shape)
 
     def scatter(
@@ -252,6 +269,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._values: dict[Any, Value] = {}
+        self._kept: set[Value] = set()
 
     def input(self, memory: np.ndarray) -> Value:
         """Whatever this dense array holds when a replay starts."""
@@ -280,7 +298,7 @@ class Graph:
             (op, inputs, shape, dtype, *attrs.items()), op, inputs, attrs, shape, dtype
         )
 
-    def elementwise(self, op: str, operands: list[Value], dtype: np.dtype) -> Value:
+    def elementwise(self, op: str, operands: list[Value], dtype: np.dtype, use: str = "") -> Value:
         """Each distinct element is computed once, and in the shape and order in which operands
         were made if they agree on one, which lets their loops fuse.
         """
@@ -301,16 +319,20 @@ class Graph:
             and len({(x.shape, x.strides, x.base.shape) for x in arrays}) == 1
         ):
             inner = [x.base if x.size > 1 else x.reshape(()) for x in small]
-            result = self.elementwise(op, inner, dtype)
+            result = self.elementwise(op, inner, dtype, use)
             return result.view(arrays[0].shape, arrays[0].strides).expand(full)
         expanded = [x.expand(shape) for x in small]
-        orders = {
-            memory_order(x.strides) for x in expanded if x.unexpanded().size == math.prod(shape)
-        }
-        if len(orders) == 1 and (order := orders.pop()) != tuple(range(len(shape))):
-            result = self.elementwise(op, [x.permute(order) for x in expanded], dtype)
-            return result.permute(inverse(order)).expand(full)
-        return self.node(op, *expanded, shape=shape, dtype=dtype).expand(full)
+        leading = [x for x in expanded if x.unexpanded().size == math.prod(shape)]
+        orders = collections.Counter(memory_order(x.strides) for x in leading)
+        is_large = math.prod(shape) >= _WORTH_TRANSPOSING
+        if len(orders) == 1 or (orders and is_large):
+            [(order, _)] = orders.most_common(1)
+            if order != tuple(range(len(shape))):
+                result = self.elementwise(op, [x.permute(order) for x in expanded], dtype, use)
+                return result.permute(inverse(order)).expand(full)
+        if len(orders) > 1 and is_large:
+            expanded = [x.untransposed() if x in leading else x for x in expanded]
+        return self.node(op, *expanded, shape=shape, dtype=dtype, use=use).expand(full)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
@@ -325,12 +347,16 @@ class Graph:
 
     def own_copy(self, value: Value) -> Value:
         """A copy that nothing else uses, so that it can be given a place in memory."""
-        source = value.dense() if value.is_transposed else value
+        source = value.untransposed()
         return self._intern(object(), "Copy", (source,), {}, value.shape, value.dtype)
 
+    def keep(self, value: Value) -> None:
+        """Have a value computed even if no output needs it, because that has an effect."""
+        self._kept.add(value)
+
     def needed(self, outputs: Sequence[Value]) -> list[Value]:
-        """What `outputs` and the checks of indices depend on, each value after its inputs."""
-        live = {*outputs, *(value for value in self._values.values() if value.op == "Check")}
+        """What `outputs` and the kept values depend on, each value after its inputs."""
+        live = {*outputs, *self._kept}
         for value in reversed(self._values.values()):
             if value in live:
                 live.update(value.inputs)

@@ -16,7 +16,7 @@ from trainer.accelerate.recording import Call, Recording, View
 from trainer.accelerate.rules import RULES, Site
 from trainer.accelerate.rules.foreach import is_foreach, plain_calls
 from trainer.accelerate.storages import Storages, numpy_type
-from trainer.accelerate.torch_fallback import call_in_torch, targets
+from trainer.accelerate.torch_fallback import call_in_torch, draws, targets
 
 # Arguments that say how to allocate a result. The recorded result already shows their effect.
 _ALLOCATION = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -36,6 +36,7 @@ class Lowered:
         self.graph = Graph()
         self.storages = Storages(self.graph, recording)
         self.draws: list[Callable[[], Any]] = []  # in the order in which eager torch draws
+        self._draws_between_kernels = False  # once one has, the rest must, to keep their order
         for call in recording.calls:
             self._lower(call)
         self.result = map_nest(self._read, recording.result)
@@ -49,6 +50,7 @@ class Lowered:
         try:
             views, values = leaves(call.result), leaves(self._by_rule(call, args, kwargs))
         except UnsupportedError:
+            self._draws_between_kernels |= draws(call)
             views, values = targets(call), call_in_torch(self.graph, call, args, kwargs)
         for view, value in zip(views, values, strict=True):
             if view is not None and value is not None:
@@ -90,6 +92,8 @@ class Lowered:
         self, result: View, fill: Callable[[Tensor], Any], like: Value | None = None
     ) -> Value:
         """A graph input that `fill` draws again before each replay."""
+        if self._draws_between_kernels:
+            raise UnsupportedError("a draw ahead of one that torch makes between the kernels")
         if like is None:
             buffer = torch.empty_strided(result.shape, result.stride, dtype=result.dtype)
         else:

@@ -18,25 +18,30 @@ def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
+def runs(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """Each run of axes that continue each other, as its elements and its innermost stride."""
+    found: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if found and found[-1][1] == size * stride:
+            found[-1] = (found[-1][0] * size, stride)
+        elif size > 1:
+            found.append((size, stride))
+    return found
+
+
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """The strides that show the same elements in `new_shape`, or None if that takes a copy."""
     if 0 in shape:
         return dense_strides(new_shape)
-    runs: list[list[int]] = []  # of axes that continue each other: [elements, innermost stride]
-    for size, stride in zip(shape, strides, strict=True):
-        if runs and runs[-1][1] == size * stride:
-            runs[-1] = [runs[-1][0] * size, stride]
-        elif size > 1:
-            runs.append([size, stride])
-    found = []
+    remaining, found = iter(runs(shape, strides)), []
+    left, stride = 1, 0  # of the current run
     for size in new_shape:
-        if size > 1:
-            if runs[0][0] % size:
-                return None
-            runs[0][0] //= size
-        found.append(runs[0][0] * runs[0][1] if size > 1 else 0)
-        if runs and runs[0][0] == 1:
-            del runs[0]
+        if size > 1 and left == 1:
+            left, stride = next(remaining)
+        if left % size:
+            return None
+        left //= size
+        found.append(left * stride if size > 1 else 0)
     return tuple(found)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import Graph, UnsupportedError, Value
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Call, View
@@ -48,10 +49,12 @@ class TorchCall:
             return stand_in
 
         args, kwargs = map_nest(argument, (call.args, call.kwargs))
-        run = functools.partial(call.op, *args, **kwargs)
         views = targets(call)
-        after_results = [changed[view] for view in views[len(leaves(call.result)) :]]
         places = {n: out.permute(_axis_order(views[n])) for n, out in outputs.items()}
+        if not staged and (direct := _into_place(call, places)):
+            return functools.partial(direct, *args, **kwargs)
+        run = functools.partial(call.op, *args, **kwargs)
+        after_results = [changed[view] for view in views[len(leaves(call.result)) :]]
 
         def call_and_copy() -> None:
             for stand_in, operand in staged:
@@ -62,7 +65,34 @@ class TorchCall:
             for number, place in places.items():
                 place.copy_(found[number])
 
-        return call_and_copy
+        def draw_and_copy() -> None:
+            with DRAWING:
+                call_and_copy()
+
+        return draw_and_copy if draws(call) else call_and_copy
+
+
+def _into_place(call: Call, places: dict[int, Tensor]) -> Callable[..., Any] | None:
+    """The operator's `out=` form, bound to write its results without a copy, if it has one."""
+    views = leaves(call.result)
+    if draws(call) or not all(view and view.dtype != torch.bfloat16 for view in views):
+        return None
+    wanted = [(a.name, str(a.type)) for a in call.op._schema.arguments]
+    for name in call.op.overloadpacket.overloads():
+        overload = getattr(call.op.overloadpacket, name)
+        given = [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+        outs = [a for a in overload._schema.arguments if a.is_out]
+        is_native = torch.Tag.generated not in overload.tags  # a generated one copies
+        are_tensors = [str(a.type) for a in outs] == ["Tensor"] * len(views)
+        if given == wanted and is_native and are_tensors:
+            tensors = [
+                places[n] if n in places else torch.empty_strided(v.shape, v.stride, dtype=v.dtype)
+                for n, v in enumerate(views)
+            ]
+            return functools.partial(
+                overload, **{a.name: x for a, x in zip(outs, tensors, strict=True)}
+            )
+    return None
 
 
 def call_in_torch(graph: Graph, call: Call, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -70,7 +100,7 @@ def call_in_torch(graph: Graph, call: Call, args: Any, kwargs: dict[str, Any]) -
     results = targets(call)
     if (
         call.op.namespace != "aten"
-        or _draws(call)
+        or named_arguments(call).get("generator") is not None  # a check could not wind it back
         or _shape_follows_data(call)
         or not all(isinstance(result, View | None) for result in results)
         or not any(results)
@@ -88,6 +118,8 @@ def call_in_torch(graph: Graph, call: Call, args: Any, kwargs: dict[str, Any]) -
         shape = tuple(view.shape[axis] for axis in memory_order(view.stride))
         dtype = numpy_type(view.dtype)
         value = graph.node("Call", *inputs, shape=shape, dtype=dtype, call=torch_call, index=index)
+        if draws(call):  # it moves the generator on, even if nothing uses its result
+            graph.keep(value)
         values.append(value.permute(_axis_order(view)))
     return values
 
@@ -125,7 +157,7 @@ def _laid_out(x: Value, view: View) -> Value:
     return x.permute(memory_order(view.stride)).dense().permute(_axis_order(view))
 
 
-def _draws(call: Call) -> bool:
+def draws(call: Call) -> bool:
     """Whether it uses the generator. Attention is marked as random even without dropout."""
     names = [argument.name for argument in call.op._schema.arguments]
     is_still = "dropout_p" in names and not named_arguments(call).get("dropout_p")

@@ -42,6 +42,16 @@ class Step:
         along_rows = self.axes == (len(self.shape or ()) - 1,) != (0,)
         return bool(self.axes) and not along_rows and math.prod(self.shape or ()) > _SMALL
 
+    def gains_from(self, earlier: "Step", sources: "set[Step]") -> bool:
+        """Whether it is better run in an earlier loop. `sources` make what it reads."""
+        size = math.prod(self.shape or ())
+        if self.axes and self.axes == earlier.axes:  # two sums over one array read it once
+            shared = {x.base for x in self.operands} & {x.base for x in earlier.operands}
+            if any(x.size >= size for x in shared):
+                return True
+        pays = earlier in sources or size <= _SMALL // 8
+        return pays and not (self.is_awkward or earlier.is_awkward)
+
     def can_follow(self, other: "Step") -> bool:
         """Whether it can run in the same loop as `other`, element by element."""
         if self.shape is None or self.shape != other.shape:
@@ -66,8 +76,7 @@ def fuse(values: Sequence[Value], same: Mapping[Value, Value]) -> list[Step]:
         }
         ready = max((source.position for source in sources), default=-1)
         for earlier in (other for other in loops[step.shape] if other.position >= ready):
-            pays = earlier in sources or math.prod(step.shape or ()) <= _SMALL // 8
-            if pays and not (step.is_awkward or earlier.is_awkward) and step.can_follow(earlier):
+            if step.gains_from(earlier, sources) and step.can_follow(earlier):
                 earlier.values += step.values
                 earlier.axes = earlier.axes or step.axes
                 step_of.update(dict.fromkeys(step.values, earlier))

@@ -14,6 +14,8 @@ from trainer.accelerate.compiler.tasks import Job, Task, shares
 from trainer.accelerate.graph import INT64, Value
 
 _NO_OFFSET = np.zeros((), np.int64)
+_UNSIGNED = np.dtype(np.uint64)  # in which a negative index is a huge one
+_CHECKED_AT_ONCE = 8
 
 
 def check_jobs(
@@ -115,17 +117,29 @@ def _check(count: int, size: int, wraps: bool) -> Kernel:
     index, out, fault, code = f.arguments(["ptr"] * 3 + ["i64"])
     math = Arithmetic(f)
 
-    def check_one(i: Any, carried: list[Vector]) -> list[Vector]:
-        given = place = f.load(f.moved(index, "i64", i), INT64, 1)
+    def check(first: Any, bad: Vector) -> list[Vector]:
+        """Each lane of `bad` keeps an index that is out of range, or 0, which never is."""
+        given = place = f.load(f.moved(index, "i64", first), INT64, bad.lanes)
         if wraps:
             from_end = math.apply("Add", given, size)
             place = math.apply("Where", math.apply("Less", given, 0), from_end, given)
-        f.store(place, f.moved(out, "i64", i))
-        is_inside = math.apply("Less", place._replace(dtype=np.dtype(np.uint64)), size)
-        return [math.apply("Where", is_inside, carried[0], given)]
+        f.store(place, f.moved(out, "i64", first))
+        is_inside = math.apply("Less", place._replace(dtype=_UNSIGNED), size)
+        return [math.apply("Where", is_inside, bad._replace(dtype=INT64), given)]
 
-    # 0 is in range, so it can stand for there being no bad index.
-    [bad] = f.loop(count, check_one, [literal(0, INT64, 1)])
+    whole, rest = divmod(count, _CHECKED_AT_ONCE)
+    bad = literal(0, INT64, 1)
+    if whole:
+        [lanes] = f.loop(
+            whole,
+            lambda i, carried: check(f.emit(f"mul i64 {i}, {_CHECKED_AT_ONCE}"), *carried),
+            [literal(0, INT64, _CHECKED_AT_ONCE)],
+        )
+        bad = math.across_lanes("Max", lanes._replace(dtype=_UNSIGNED))
+    if rest:
+        [bad] = f.loop(
+            rest, lambda i, carried: check(f.emit(f"add i64 {i}, {count - rest}"), *carried), [bad]
+        )
     is_fine = math.apply("Equal", bad, 0)
     failure = f.vector(f"bitcast i64 {code} to {bad.type}", bad)
     f.store(math.apply("Where", is_fine, bad, failure), fault)

@@ -111,6 +111,11 @@ class Function:
             place = self.moved(pointer, element_type(x.dtype), lane * stride)
             self.store(self.shuffle(x, [lane]), place)
 
+    def prefetch(self, pointer: str) -> None:
+        """Asks for a line of the cache. The address need not be valid."""
+        self._declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self._lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+
     def shuffle(self, x: Vector, lanes: Sequence[int], second: Vector | None = None) -> Vector:
         """Lanes past those of `x` are those of `second`, and undefined if there is none."""
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"

@@ -1,5 +1,6 @@
 """One fused loop: elementwise values and reductions over the same elements."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,12 @@ from trainer.accelerate.compiler.ir import Function, Kernel, Vector, literal
 from trainer.accelerate.compiler.jit import processor
 from trainer.accelerate.compiler.tasks import Job, Task, shares
 from trainer.accelerate.graph import FLOAT32_FUNCTIONS, Value
+
+# An axis's size, whether it is reduced, and each array's bytes a step.
+Axis = tuple[int, bool, list[int]]
+
+_CACHED = 65_536  # elements, which the second-level cache holds in whatever order they are walked
+_BAND = 16  # rows, which the processor can fetch ahead side by side
 
 
 def loop_cycles(step: Step, stored: Sequence[Value]) -> float:
@@ -40,19 +47,45 @@ def loop_jobs(
     ) or [(1, False, [0] * len(arrays))]
     addresses = [array.ctypes.data for array in arrays]
     split = next((number for number, axis in enumerate(axes) if not axis[1]), None)
+    write = functools.partial(_Writer, step, loaded, stored)
     if split is None:
-        return [[Task(_Writer(step, loaded, stored, axes).kernel, addresses)]]
+        return [[Task(write(axes).kernel, addresses)]]
     size, _, steps = axes[split]
     jobs = []
     for share in shares(size, threads, processor().lanes if split == len(axes) - 1 else 1):
         axes[split] = (len(share), False, steps)
-        starts = [address + share.start * n for address, n in zip(addresses, steps, strict=True)]
-        jobs.append([Task(_Writer(step, loaded, stored, axes).kernel, starts)])
+        starts = _moved(addresses, share.start, steps)
+        if _sums_long_columns(axes):
+            jobs.append(_in_bands(write, axes, starts))
+        else:
+            jobs.append([Task(write(axes).kernel, starts)])
     return jobs
 
 
-# An axis's size, whether it is reduced, and each array's bytes a step.
-Axis = tuple[int, bool, list[int]]
+def _moved(addresses: list[int], count: int, steps: list[int]) -> list[int]:
+    return [address + count * step for address, step in zip(addresses, steps, strict=True)]
+
+
+def _sums_long_columns(axes: list[Axis]) -> bool:
+    """Whether it reduces the rows of a matrix that is too large to walk column by column."""
+    if [is_reduced for _, is_reduced, _ in axes] != [True, False]:
+        return False
+    rows, columns = axes[0][0], axes[1][0]
+    return columns > 4 * processor().lanes and rows * columns > _CACHED
+
+
+def _in_bands(write: "Callable[..., _Writer]", axes: list[Axis], starts: list[int]) -> Job:
+    """A few rows at a time, each band going on from the last one's totals, in the same order."""
+    (rows, _, steps), columns = axes
+
+    @functools.cache
+    def kernel(height: int, resumes: bool) -> Kernel:
+        return write([(height, True, steps), columns], resumes).kernel
+
+    return [
+        Task(kernel(min(_BAND, rows - row), row > 0), _moved(starts, row, steps))
+        for row in range(0, rows, _BAND)
+    ]
 
 
 def merged_axes(axes: list[Axis]) -> list[Axis]:
@@ -69,8 +102,14 @@ class _Writer:
     """The last axis runs in the lanes of a vector. Reduced axes are walked innermost."""
 
     def __init__(
-        self, step: Step, loaded: Sequence[Value], stored: Sequence[Value], axes: list[Axis]
+        self,
+        step: Step,
+        loaded: Sequence[Value],
+        stored: Sequence[Value],
+        axes: list[Axis],
+        resumes: bool = False,
     ) -> None:
+        self._resumes = resumes  # whether reductions go on from the results in memory
         self._step, self._loaded, self._stored, self._last = step, loaded, stored, axes[-1]
         self._f = Function()
         self._math = Functions(self._f)
@@ -94,7 +133,8 @@ class _Writer:
         self, axes: list[Axis], pointers: list[str], lanes: int, totals: list[Vector] | None
     ) -> list[Vector]:
         if axes and axes[0][1] and totals is None:
-            results = self._walk(axes, pointers, lanes, self._identities(lanes))
+            first = self._reloaded(pointers, lanes) if self._resumes else self._identities(lanes)
+            results = self._walk(axes, pointers, lanes, first)
             self._store(dict(zip(self._reductions, results, strict=True)), pointers)
             return []
         if not axes:
@@ -133,6 +173,13 @@ class _Writer:
 
     def _identities(self, lanes: int) -> list[Vector]:
         return [self._math.identity(x.attributes["by"], x.dtype, lanes) for x in self._reductions]
+
+    def _reloaded(self, pointers: list[str], lanes: int) -> list[Vector]:
+        numbers = (len(self._loaded) + self._stored.index(x) for x in self._reductions)
+        return [
+            self._f.load(pointers[n], x.dtype, lanes, self._last[2][n] // x.dtype.itemsize)
+            for x, n in zip(self._reductions, numbers, strict=True)
+        ]
 
     def _compute(self, pointers: list[str], lanes: int, totals: list[Vector]) -> list[Vector]:
         """Everything is loaded before anything is stored, so a result may replace an operand."""

@@ -16,6 +16,7 @@ from trainer.accelerate.graph import FLOAT32
 
 # Of the inner dimension, the rows and the columns at a time, so that a block stays in the cache.
 _DEPTH, _ROWS, _COLUMNS = 256, 360, 256
+_ROWS_AHEAD = 6  # of `b`, that a tile fetches before it needs them
 _FAR_APART = 512  # bytes between rows, from which they crowd into few sets of the cache
 _ROWS_FOR_PACKING = 24  # of a product, from which a copy of `b` is read often enough to pay
 
@@ -194,12 +195,20 @@ def _product(height: int, width: int, adds: bool) -> Kernel:
 
         def add(k: Any, totals: list[Vector]) -> list[Vector]:
             right, along = load_row(f.moved(b, "i8", k, b_row)), offset(columns, k)
+            if width == _tile_width():
+                ahead = f.moved(f.moved(b, "i8", k, b_row), "i8", _ROWS_AHEAD, b_row)
+                for line in range(0, width, 16):
+                    f.prefetch(f.moved(ahead, "float", line))
             factors = (f.load(f.moved(left, "i8", along), FLOAT32, lanes, 0) for left in lefts)
             pairs = zip(factors, totals, strict=True)
             return [Arithmetic(f).multiply_add(x, right, total) for x, total in pairs]
 
-        start = [load_row(at) if adds else literal(0, FLOAT32, lanes) for at in places]
-        for total, place in zip(f.loop(depth, add, start), places, strict=True):
+        for place, line in itertools.product(places, range(0, width, 16)):
+            f.prefetch(f.moved(place, "float", line))
+        totals = f.loop(depth, add, [literal(0, FLOAT32, lanes)] * height)
+        for total, place in zip(totals, places, strict=True):
+            if adds:
+                total = Arithmetic(f).apply("Add", total, load_row(place))
             f.store(f.shuffle(total, range(width)), place)
 
     f.loop(count, tile)

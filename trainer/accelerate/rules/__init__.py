@@ -10,6 +10,7 @@ from trainer.accelerate.rules import (  # noqa: F401
     normalization,
     pooling,
     products,
+    recurrent,
     reductions,
     sources,
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainer.accelerate.graph import BOOL, FLOAT32, INT64, Value
+from trainer.accelerate.rules.joining import slice_along
 from trainer.accelerate.rules.table import MEAN, NO_REDUCTION, RULES, Site, rule
 
 
@@ -44,7 +45,7 @@ def _softplus(x: Value) -> Value:
     return x.apply("Softplus")
 
 
-def _sigmoid(x: Value) -> Value:
+def sigmoid(x: Value) -> Value:
     return 1 / ((-x).apply("Exp") + 1)
 
 
@@ -73,7 +74,7 @@ RULES.update(
     reciprocal=lambda s, x: 1 / s.typed(x),
     relu=lambda s, x: x.apply("Max", 0),
     threshold_backward=lambda s, g, x, limit: _at_most(x, limit).where(0, g),
-    sigmoid=lambda s, x: _sigmoid(s.typed(x)),
+    sigmoid=lambda s, x: sigmoid(s.typed(x)),
     minimum=_operator("Min"),
     maximum=_operator("Max"),
     clamp_min=_operator("Max"),
@@ -106,11 +107,18 @@ RULES.update(
         x, _softplus(x * beta) * (1 / beta)
     ),
     softplus_backward=lambda s, g, x, beta, threshold: (x * beta > threshold).where(
-        g, g * _sigmoid(x * beta)
+        g, g * sigmoid(x * beta)
     ),
     log_sigmoid_forward=lambda s, x: (-_softplus(-x), None),
-    log_sigmoid_backward=lambda s, g, x, buffer: g * _sigmoid(-x),
-    silu=lambda s, x: x * _sigmoid(x),
+    log_sigmoid_backward=lambda s, g, x, buffer: g * sigmoid(-x),
+    celu=lambda s, x, alpha=1: _elu(s, x, alpha, 1, 1 / alpha),
+    threshold=lambda s, x, limit, value: _at_most(x, limit).where(value, x),
+    _prelu_kernel=lambda s, x, slope: (x > 0).where(x, x * slope),
+    _prelu_kernel_backward=lambda s, g, x, slope: (
+        (x > 0).where(g, g * slope),
+        (x > 0).where(0, g * x),
+    ),
+    silu=lambda s, x: x * sigmoid(x),
     mish=lambda s, x: x * _softplus(x).apply("Tanh"),
 )
 
@@ -142,14 +150,14 @@ def _elu_backward(
 
 @rule("silu_backward")
 def _silu_backward(s: Site, g: Value, x: Value) -> Value:
-    sigmoid = _sigmoid(x)
-    return g * sigmoid * (1 + x * (1 - sigmoid))
+    gate = sigmoid(x)
+    return g * gate * (1 + x * (1 - gate))
 
 
 @rule("mish_backward")
 def _mish_backward(s: Site, g: Value, x: Value) -> Value:
     tanh = _softplus(x).apply("Tanh")
-    return g * (tanh + x * _sigmoid(x) * (1 - tanh * tanh))
+    return g * (tanh + x * sigmoid(x) * (1 - tanh * tanh))
 
 
 _CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)  # of GELU's approximation
@@ -175,6 +183,24 @@ def _gelu_backward(s: Site, g: Value, x: Value, approximate: str = "none") -> Va
     else:
         slope = (x * x * -0.5).apply("Exp") * (1 / math.sqrt(2 * math.pi))
     return g * (gate + x * slope)
+
+
+def _halves(x: Value, dim: int) -> tuple[Value, Value]:
+    half = x.shape[dim] // 2
+    return slice_along(x, dim, 0, half), slice_along(x, dim, half, half)
+
+
+@rule("glu")
+def _glu(s: Site, x: Value, dim: int = -1) -> Value:
+    signal, gate = _halves(x, dim)
+    return signal * sigmoid(gate)
+
+
+@rule("glu_backward")
+def _glu_backward(s: Site, g: Value, x: Value, dim: int) -> Value:
+    signal, logit = _halves(x, dim)
+    gate = sigmoid(logit)
+    return s.graph.concat([g * gate, g * signal * (gate * (1 - gate))], dim)
 
 
 def _reduced(loss: Value, reduction: int) -> Value:

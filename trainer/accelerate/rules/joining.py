@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.accelerate.graph import Value
+from trainer.accelerate.graph import UnsupportedError, Value
 from trainer.accelerate.rules.table import RULES, Site, rule
 from trainer.accelerate.strides import dense_strides, inverse, memory_order
 
@@ -20,7 +20,7 @@ def padded(x: Value, before: Sequence[int], after: Sequence[int], fill: Any = 0)
     return x
 
 
-def _slice_along(x: Value, axis: int, start: int, size: int) -> Value:
+def slice_along(x: Value, axis: int, start: int, size: int) -> Value:
     starts, sizes = [0] * len(x.shape), list(x.shape)
     starts[axis], sizes[axis] = start, size
     return x.slice(starts, sizes)
@@ -72,7 +72,7 @@ def _roll(s: Site, x: Value, shifts: list[int], dims: Sequence[int] = ()) -> Val
     for shift, dim in zip(shifts, dims, strict=True):
         size = x.shape[dim]
         if cut := -shift % size:
-            parts = _slice_along(x, dim, cut, size - cut), _slice_along(x, dim, 0, cut)
+            parts = slice_along(x, dim, cut, size - cut), slice_along(x, dim, 0, cut)
             x = s.graph.concat(parts, dim)
     return x
 
@@ -119,3 +119,34 @@ def _select_backward(s: Site, g: Value, sizes: list[int], dim: int, index: int) 
     shape, index = list(sizes), index % sizes[dim]
     shape[dim] = 1
     return _slice_backward(s, g.reshape(shape), sizes, dim, index, index + 1, 1)
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(
+    s: Site, g: Value, sizes: list[int], offset: int, dim1: int, dim2: int
+) -> Value:
+    strides = dense_strides(tuple(sizes))
+    others = [
+        n for axis, n in enumerate(strides) if axis not in (dim1 % len(sizes), dim2 % len(sizes))
+    ]
+    first = offset * strides[dim2] if offset > 0 else -offset * strides[dim1]
+    return s.typed(0).expand(sizes).scatter(g, first, (*others, strides[dim1] + strides[dim2]))
+
+
+@rule("diag_embed")
+def _diag_embed(s: Site, x: Value, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Value:
+    return _diagonal_backward(s, x, list(s.shape), offset, dim1, dim2)
+
+
+@rule("replication_pad1d", "replication_pad2d")
+def _pad_with_edges(s: Site, x: Value, margins: list[int]) -> Value:
+    if min(margins) < 0:
+        raise UnsupportedError("a negative margin")
+    for number, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True)):
+        axis = len(x.shape) - 1 - number
+        edges = [
+            slice_along(x, axis, place, 1).expand([*x.shape[:axis], width, *x.shape[axis + 1 :]])
+            for place, width in ((0, before), (x.shape[axis] - 1, after))
+        ]
+        x = s.graph.concat([part for part in (edges[0], x, edges[1]) if part.size], axis)
+    return x

@@ -8,10 +8,16 @@ from trainer.accelerate.rules.reductions import mean, total
 from trainer.accelerate.rules.table import Site, rule
 
 
+def _centred(x: Value, centre: Value, use: str) -> Value:
+    """x − centre, computed in the loop of each use and so never stored."""
+    return x.apply("Sub", centre, use=use)
+
+
 def _standardise(x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
     """The mean, the variance and the inverse deviation."""
     centre = mean(x, axes)
-    variance = mean((x - centre) * (x - centre), axes)
+    centred = _centred(x, centre, "variance")
+    variance = mean(centred * centred, axes)
     return centre, variance, _inverse_root(variance + eps)
 
 
@@ -24,16 +30,12 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
-def _standardise_backward(g: Value, unit: Value, scale: Value, axes: Sequence[int]) -> Value:
-    return (g - mean(g, axes) - unit * mean(g * unit, axes)) * scale
-
-
 @rule("native_layer_norm")
 def _layer_norm(
     s: Site, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
 ) -> tuple[Value, Value, Value]:
     centre, _, scale = _standardise(x, range(-len(shape), 0), eps)
-    return _affine((x - centre) * scale, weight, bias), centre, scale
+    return _affine(_centred(x, centre, "result") * scale, weight, bias), centre, scale
 
 
 @rule("native_layer_norm_backward")
@@ -47,9 +49,17 @@ def _layer_norm_backward(
     weight: Value | None,
     *_: Any,
 ) -> tuple[Value, Value, Value]:
-    unit, rows = (x - centre) * scale, range(len(x.shape) - len(shape))
-    inner = _standardise_backward(_affine(g, weight, None), unit, scale, range(-len(shape), 0))
-    return (inner, total(g * unit, rows), total(g, rows)) if rows else (inner, g * unit, g)
+    axes, rows = range(-len(shape), 0), range(len(x.shape) - len(shape))
+
+    def unit(use: str) -> Value:
+        return _centred(x, centre, use) * scale
+
+    def weighted(use: str) -> Value:
+        return g if weight is None else g.apply("Mul", weight, use=use)
+
+    of_mean, of_scale = mean(weighted("mean"), axes), mean(weighted("scale") * unit("scale"), axes)
+    of_x = (weighted("x") - of_mean - unit("x") * of_scale) * scale
+    return of_x, (g * unit("weight")).reduce("Add", rows), g.reduce("Add", rows)
 
 
 def _by_channel(x: Value, *vectors: Value | None) -> list[Any]:
@@ -73,7 +83,7 @@ def _batch_norm(s: Site, x: Value, *arguments: Any) -> tuple[Value, Value | None
         unbiased = variance * (count / (count - 1))
         for position, old, new in ((3, running_mean, centre), (4, running_var, unbiased)):
             s.assign(position, (old + (new - old) * momentum).reshape([old.size]))
-    return _affine((x - centre) * scale, weight, bias), centre, scale
+    return _affine(_centred(x, centre, "result") * scale, weight, bias), centre, scale
 
 
 @rule("native_batch_norm_backward")
@@ -82,9 +92,11 @@ def _batch_norm_backward(s: Site, g: Value, x: Value, *arguments: Any) -> tuple[
     training, eps, _ = arguments[5:]
     if not training:
         centre, scale = running_mean, _inverse_root(running_var + eps)
-    axes, unit, inner = [0, *range(2, len(x.shape))], (x - centre) * scale, _affine(g, weight, None)
-    inner = _standardise_backward(inner, unit, scale, axes) if training else inner * scale
-    return inner, total(g * unit, axes), total(g, axes)
+    axes, count = [0, *range(2, len(x.shape))], x.size // x.shape[1]
+    of_bias, of_weight = total(g, axes), total(g * _centred(x, centre, "weight"), axes) * scale
+    if training:
+        g = g - of_bias / count - _centred(x, centre, "x") * (of_weight * scale / count)
+    return g * _affine(scale, weight, None), of_weight, of_bias
 
 
 def _for_each_channel(by_group: Value, x: Value) -> Value:

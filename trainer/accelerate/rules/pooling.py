@@ -1,4 +1,4 @@
-"""Maximum and average pooling of images, over a view of their windows.
+"""Pooling of images, over a view of their windows, and upsampling.
 
 Images here are [batch, height, width, channel], and so are results in memory.
 """
@@ -115,25 +115,45 @@ def _average_pool_backward(
     windows = _Windows.of(x, size, stride, padding, rounds_up)
     if windows.stride != windows.size or any(windows.padding):
         raise UnsupportedError("the gradient of windows that do not tile the image")
-    (down, across), (batch, channels, rows, columns) = windows.size, g.shape
-    shares = g.permute(TO_OURS) / (divisor or down * across)
-    shares = shares.reshape([batch, rows, 1, columns, 1, channels])
-    shares = shares.expand([batch, rows, down, columns, across, channels])
-    covered = shares.reshape([batch, rows * down, columns * across, channels])
-    uncovered = [0, x.shape[2] - rows * down, x.shape[3] - columns * across, 0]
-    return padded(covered, [0] * 4, uncovered).permute(TO_TORCHS)
+    shares = _enlarged(g / (divisor or math.prod(windows.size)), windows.size).permute(TO_OURS)
+    uncovered = [0, x.shape[2] - shares.shape[1], x.shape[3] - shares.shape[2], 0]
+    return padded(shares, [0] * 4, uncovered).permute(TO_TORCHS)
 
 
-def _even_windows(x: Value, counts: Sequence[int]) -> list[int]:
-    """The size of an adaptive pooling's windows, if they are all alike."""
-    if any(size % count for size, count in zip(x.shape[-2:], counts, strict=True)):
+def _enlarged(x: Value, factors: Sequence[int]) -> Value:
+    """One of torch's images, with each pixel repeated down and across."""
+    (down, across), (batch, channels, rows, columns) = factors, x.shape
+    pixels = x.permute(TO_OURS).dense().reshape([batch, rows, 1, columns, 1, channels])
+    pixels = pixels.expand([batch, rows, down, columns, across, channels])
+    return pixels.reshape([batch, rows * down, columns * across, channels]).permute(TO_TORCHS)
+
+
+def _whole_factors(
+    large: Sequence[int], small: Sequence[int], scales: Sequence[Any] = ()
+) -> list[int]:
+    """How many times as high and as wide one image is as another. `scales` must agree."""
+    factors = [a // b for a, b in zip(large[-2:], small[-2:], strict=True)]
+    is_whole = all(a % b == 0 for a, b in zip(large[-2:], small[-2:], strict=True))
+    if not is_whole or any(a not in (None, b) for a, b in zip(scales, factors, strict=False)):
         raise UnsupportedError("windows of several sizes")
-    return [size // count for size, count in zip(x.shape[-2:], counts, strict=True)]
+    return factors
+
+
+@rule("upsample_nearest2d")
+def _upsample(s: Site, x: Value, size: list[int], *scales: float | None) -> Value:
+    return _enlarged(x, _whole_factors(size, x.shape, scales))
+
+
+@rule("upsample_nearest2d_backward")
+def _upsample_backward(
+    s: Site, g: Value, size: list[int], old_shape: list[int], *scales: float | None
+) -> Value:
+    return _average_pool(s, g, _whole_factors(size, old_shape, scales), divisor=1)
 
 
 RULES.update(
-    _adaptive_avg_pool2d=lambda s, x, counts: _average_pool(s, x, _even_windows(x, counts)),
+    _adaptive_avg_pool2d=lambda s, x, counts: _average_pool(s, x, _whole_factors(x.shape, counts)),
     _adaptive_avg_pool2d_backward=lambda s, g, x: _average_pool_backward(
-        s, g, x, _even_windows(x, g.shape[-2:])
+        s, g, x, _whole_factors(x.shape, g.shape)
     ),
 )

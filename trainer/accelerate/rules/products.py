@@ -7,7 +7,7 @@ from trainer.accelerate.rules.reductions import total
 from trainer.accelerate.rules.table import RULES, Site, rule
 
 
-def _product(a: Value, b: Value) -> Value:
+def product(a: Value, b: Value) -> Value:
     """a @ b, in the cheapest of three ways. Costs are rough processor cycles."""
     *stack, m, k = a.shape
     n = b.shape[-1]
@@ -42,14 +42,14 @@ def tiled_product(a: Value, b: Value) -> Value:
 def _add_product(
     s: Site, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1
 ) -> Value:
-    product = _product(a, b).dense() * alpha
-    return product + bias * beta if beta else product
+    scaled = product(a, b).dense() * alpha
+    return scaled + bias * beta if beta else scaled
 
 
 RULES.update(
-    mm=lambda s, a, b: _product(a, b),
-    bmm=lambda s, a, b: _product(a, b),
-    mv=lambda s, a, b: _product(a, b.reshape([b.size, 1])),
+    mm=lambda s, a, b: product(a, b),
+    bmm=lambda s, a, b: product(a, b),
+    mv=lambda s, a, b: product(a, b.reshape([b.size, 1])),
     dot=lambda s, a, b: total(a * b, 0),
     vdot=lambda s, a, b: total(a * b, 0),
 )

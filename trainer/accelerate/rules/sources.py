@@ -45,7 +45,7 @@ def _fill_normal(s: Site, x: Value, mean: float = 0, std: float = 1) -> Value:
 
 
 @rule("bernoulli_")
-def _bernoulli(s: Site, x: Value, p: Any = 0.5) -> Value:
+def _fill_bernoulli(s: Site, x: Value, p: Any = 0.5) -> Value:
     if isinstance(p, Value):
         raise UnsupportedError("aten.bernoulli with a tensor of probabilities")
     return s.noise(lambda out: out.bernoulli_(p))
