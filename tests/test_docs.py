@@ -25,7 +25,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rl_trainer
 import trainer
-from support.envs import Walk
+from support.envs import Costly, Walk
 from support.runs import BOX_ONLY, ROOT, metrics, small, train
 from trainer.commands import flag_table
 from trainer.config import registry
@@ -217,6 +217,7 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
         changes = episodic if name == "EpisodicCuriosity" else {}
         bonus = functools.partial(PUBLIC[name], warmup_steps=0, **changes)
         others |= logged(train(tmp_path / name, **short, curiosity=bonus, steps_per_epoch=320))
+    others |= logged(own(tmp_path / "costly", env_class=Costly, info_keys=["cost"]))
     schedule = trainer.linear(0.01)
     result = own(
         tmp_path / "optional",
@@ -231,7 +232,9 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
     others |= set(EventAccumulator(str(result.output_dir)).Reload().Tags()["images"])
 
     def general(tag):
-        return tag.replace("is_success", "<key>").replace("learning_rate", "<setting>")
+        return re.sub(r"(/info(?:_total)?)/.*", r"\1/<key>", tag).replace(
+            "learning_rate", "<setting>"
+        )
 
     documented = documented_tags()
     assert set(documented) == set(map(general, {*by_algorithm, *others}))
@@ -305,6 +308,12 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(import functools.*?)```", DOCS, re.DOTALL)[1], names := {})
     assert names["action"] in names["policy"].action_space
+
+
+def test_the_example_of_a_held_run_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(import trainer\n\nwith .*?)```", DOCS, re.DOTALL)[1], names := {})
+    assert names["score"]["mean_return"] > names["metrics"]["train/episode_return"]
 
 
 def test_the_wheel_lists_every_package_and_the_pins_cover_its_needs():

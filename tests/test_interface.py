@@ -6,7 +6,7 @@ import trainer
 from support.runs import metrics, small, train
 from trainer.config import registry
 
-FOR_PYTHON = """load_policy ConfigError RunError
+FOR_PYTHON = """Run evaluate export load_policy ConfigError RunError
 OnPolicy OffPolicy Curiosity Optimizer Target Scheduled""".split()
 FOR_GIN = """train_rl PPO A2C REINFORCE AWR DQN DDPG TD3 SAC REDQ DroQ TQC BC CQL IQL
 EpisodicCuriosity ICM RND NatureCNN ImpalaCNN Uniform WithoutReplacement Slices Prioritized

@@ -6,7 +6,8 @@ __version__: str
 # isort: off
 
 # Users call it.
-from .training import train_rl as train_rl
+from .training import train_rl as train_rl, Run as Run
+from .stored_runs import evaluate as evaluate, export as export
 from .deploy.saved_policy import load_policy as load_policy
 from .errors import ConfigError as ConfigError, RunError as RunError
 

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import gin
 
@@ -17,36 +19,64 @@ from trainer.config.imports import extend_import_path
 from trainer.config.setting_types import checked
 from trainer.config.statements import Statements
 from trainer.errors import ConfigError
+from trainer.storage.folder import CONFIG_FILE
 
 if TYPE_CHECKING:
     from trainer.run.settings import Settings
 
 
+# What an evaluation cannot do without.
+ENVIRONMENT_SETTINGS = r"train_rl\.(eval_)?(env_\w+|wrappers)"
+
+
+def config_of_run(output_dir: str | os.PathLike) -> Path:
+    """The path of a stored run's config.gin."""
+    path = Path(output_dir).expanduser() / CONFIG_FILE
+    if not path.is_file():
+        raise ConfigError(f"--output_dir: {output_dir} holds no run (it has no {CONFIG_FILE}).")
+    return path
+
+
+def require_written(statements: Statements, needs: str, advice: str) -> None:
+    """Refuse a config.gin that could not hold a setting which the pattern `needs` matches."""
+    unwritten = statements.unwritten.items()
+    if lost := [f"{name} = {text}" for name, text in unwritten if re.fullmatch(needs, name)]:
+        raise ConfigError(
+            "This run was started from Python with objects that its config.gin cannot hold:\n  "
+            + "\n  ".join(lost)
+            + f"\n{advice}"
+        )
+
+
 @functools.cache
 def load_public_names() -> None:
-    """Import every public name, so that a misspelt one can be matched against them.
+    """Import every public name, quickly, in a process that exists for one command.
 
     What the imports make lives as long as the command, so the garbage collector is kept off it.
     Otherwise it walks torch's objects again and again, now and at the exit.
     """
     gc.disable()
     try:
-        for name in trainer.__all__:
-            getattr(trainer, name)
+        _import_public_names()
         gc.freeze()
     finally:
         gc.enable()
 
 
+def _import_public_names() -> None:
+    for name in trainer.__all__:
+        getattr(trainer, name)
+
+
 @contextlib.contextmanager
 def applied(
-    statements: Statements, find_modules: bool = True
+    statements: Statements, find_modules: bool = True, arguments: Mapping[str, Any] | None = None
 ) -> Iterator[tuple["Settings", AppliedConfig]]:
-    """Bind the statements in gin, and give the run's settings.
+    """Bind the statements in gin, and give the run's settings. `arguments` win over them.
 
     Inside the block, an error about a setting gains the file and line that bound it.
     """
-    load_public_names()
+    _import_public_names()  # so that a misspelt one can be matched against them
     from trainer.run.settings import Settings
 
     folders = [*statements.folders, Path.cwd(), *_import_paths(statements)]
@@ -54,7 +84,8 @@ def applied(
     known = set(sys.modules)
     config = AppliedConfig(statements)
     try:
-        settings = checked(Settings, "train_rl")(**gin.get_bindings(trainer.train_rl))
+        values = gin.get_bindings(trainer.train_rl) | dict(arguments or {})
+        settings = checked(Settings, "train_rl")(**values)
         if find_modules:
             settings = _with_module_folders(settings, folders, known)
         yield settings, config

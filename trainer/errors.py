@@ -5,7 +5,11 @@ from collections.abc import Iterable
 
 
 class ConfigError(ValueError):
-    """A mistake in flags, config or data. `setting` is the one at fault, such as 'PPO.gamma'."""
+    """A mistake in flags, config or data, or in what was asked of a run or a policy.
+
+    `message` says what was found and what to do. `setting` is the one at fault, such as
+    'PPO.gamma', if there is one.
+    """
 
     def __init__(self, message: str, setting: str | None = None) -> None:
         super().__init__(message)

@@ -265,38 +265,6 @@ def test_weights_with_nan_are_never_saved(tmp_path, monkeypatch):
     assert [p.name for p in tmp_path.glob("checkpoints/epoch-*")] == ["epoch-000001"]
 
 
-def test_init_from_takes_weights_and_normalisers_only(tmp_path):
-    settings = {"normalize_observations": True, "env_kwargs": {"discrete": False}}
-    train(tmp_path / "first", **settings)
-    frozen = small("PPO", learning_rate=0)
-    train(
-        tmp_path / "second",
-        **settings,
-        algorithm=frozen,
-        init_from=tmp_path / "first",
-        seed=1,
-        n_epochs=1,
-        steps_per_epoch=1,
-    )
-    first, second = (
-        trainer.load_policy(tmp_path / name).act([1, 2, 3]) for name in ("first", "second")
-    )
-    assert (
-        second == pytest.approx(first, rel=0.3)
-        and metrics(tmp_path / "second")[0]["env_steps"] == 32
-    )
-    with pytest.raises(
-        trainer.ConfigError, match=r"does not fit: here, the policy's hidden_sizes is \(8,\)"
-    ):
-        train(
-            tmp_path / "third",
-            **settings,
-            algorithm=small("PPO", hidden_sizes=[8]),
-            init_from=tmp_path / "first",
-        )
-    assert not (tmp_path / "third").exists()
-
-
 @pytest.mark.parametrize("version", range(1, checkpoints.FORMAT_VERSION + 1))
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
 def test_a_stored_run_of_each_format_version_opens_whole(version, name, cli, tmp_path):

@@ -43,12 +43,26 @@ def small(name, **settings):
     return functools.partial(getattr(trainer, name), **defaults | settings)
 
 
-def train(folder, **settings):
+def _short(settings):
     defaults = {"vec_env_class": "DummyVecEnv", "n_envs": 2, "steps_per_epoch": 64, "n_epochs": 3}
     defaults |= {"eval_every": 2, "eval_episodes": 3, "algorithm": small("PPO")}
     if "env_name" not in settings:
         defaults["env_class"] = "support.envs:Walk"
-    return trainer.train_rl(folder, **defaults | settings)
+    return defaults | settings
+
+
+def train(folder, **settings):
+    return trainer.train_rl(folder, **_short(settings))
+
+
+def held(folder, **settings):
+    """The run that `train` would train, as a `trainer.Run`."""
+    return trainer.Run(folder, **_short(settings))
+
+
+def weights_of(run):
+    """A copy of the algorithm's parameters and buffers, the optimisers' included."""
+    return {name: x.clone() for name, x in run.algorithm.state_dict().items()}
 
 
 def metrics(folder, timing=False):

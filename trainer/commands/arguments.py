@@ -1,7 +1,6 @@
 """From flags and gin files to `Settings`."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,9 +11,15 @@ from absl.flags import FlagValues
 from trainer.commands.flag_table import FLAGS
 from trainer.config.applied_config import AppliedConfig
 from trainer.config.statements import Binding, GinReference, Statements
-from trainer.configuring import applied, unused_bindings
+from trainer.configuring import (
+    applied,
+    config_of_run,
+    load_public_names,
+    require_written,
+    unused_bindings,
+)
 from trainer.errors import ConfigError
-from trainer.storage.folder import CONFIG_FILE, holds_a_run
+from trainer.storage.folder import holds_a_run
 
 if TYPE_CHECKING:
     from trainer.run.settings import Settings
@@ -33,29 +38,21 @@ def experiment_folder(flags: FlagValues) -> Path:
 def stored_config(flags: FlagValues) -> Path:
     if not flags.output_dir:
         raise ConfigError("Give the run's folder as --output_dir.")
-    path = Path(flags.output_dir).expanduser() / CONFIG_FILE
-    if not path.is_file():
-        raise ConfigError(
-            f"--output_dir: {flags.output_dir} holds no run (it has no {CONFIG_FILE})."
-        )
-    return path
+    return config_of_run(flags.output_dir)
 
 
 @contextlib.contextmanager
 def configured(
     flags: FlagValues, first: Path | None = None, needs: str = ".*"
 ) -> Iterator[tuple["Settings", AppliedConfig]]:
-    """Inside it, an error about a setting gains the file and line that bound it.
+    """Apply the flags and their files, after the file `first`, and give the run's settings.
 
+    Inside the block, an error about a setting gains the file and line that bound it.
     `needs` matches the settings that the command cannot do without.
     """
     statements = read_flags(flags, first)  # before the slow imports, to tell of a slip at once
-    if lost := [f"{k} = {v}" for k, v in statements.unwritten.items() if re.fullmatch(needs, k)]:
-        raise ConfigError(
-            "This run was started from Python with objects that its config.gin cannot hold:\n  "
-            + "\n  ".join(lost)
-            + "\nBind each with --config, or use trainer.train_rl and trainer.load_policy."
-        )
+    require_written(statements, needs, "Bind each with --config, or go on in Python.")
+    load_public_names()
     with applied(statements, find_modules=bool(needs)) as found:
         yield found
 

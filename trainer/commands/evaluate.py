@@ -8,22 +8,21 @@ import sys
 from absl.flags import FlagValues
 
 from trainer.commands.arguments import configured, stored_config
-from trainer.storage.outputs import output_path
-
-_NEEDS = r"train_rl\.(eval_)?(env_\w+|wrappers)"
+from trainer.configuring import ENVIRONMENT_SETTINGS
+from trainer.storage.outputs import VIDEO_SUFFIXES, output_path
 
 
 def main(flags: FlagValues) -> None:
-    video = output_path(flags.video, "--video", (".gif", ".mp4")) if flags.video else None
+    video = output_path(flags.video, "--video", VIDEO_SUFFIXES) if flags.video else None
     # Only the result goes to stdout, whatever the user's code prints.
     with (
         contextlib.redirect_stdout(sys.stderr),
-        configured(flags, stored_config(flags), _NEEDS) as (settings, _),
+        configured(flags, stored_config(flags), ENVIRONMENT_SETTINGS) as (settings, _),
     ):
-        from trainer.deploy.configured_policy import policy_of_run, score_stored_policy
+        from trainer.deploy.stored_run import evaluate_policy, policy_of_run
 
         if not any("trajectory_dump_dir" in text for text in flags.config):
             # Never the folder that training filled.
             settings = dataclasses.replace(settings, trajectory_dump_dir=flags.trajectory_dump_dir)
-        score = score_stored_policy(policy_of_run(settings, flags.checkpoint), settings, video)
+        score = evaluate_policy(policy_of_run(settings, flags.checkpoint), settings, video)
     print(json.dumps(score))

@@ -1,8 +1,9 @@
 """Score a policy on fresh episodes, and film it: what `evaluate` does."""
 
 import contextlib
+import os
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -17,10 +18,8 @@ from trainer.run.recording import recorded_once
 from trainer.run.settings import Settings
 from trainer.storage.dashboards import gif
 from trainer.storage.metrics import Means
-from trainer.storage.outputs import write_output
+from trainer.storage.outputs import VIDEO_SUFFIXES, output_path, write_output
 from trainer.system.seeds import EVALUATION_ENVS, derive_seed
-
-VIDEO_SUFFIXES = (".gif", ".mp4")
 
 
 class Score(TypedDict):
@@ -31,6 +30,12 @@ class Score(TypedDict):
     mean_length: float
     returns: list[float]  # of each episode
     info: dict[str, float]  # the means of the numbers in each episode's last `info`
+    info_total: NotRequired[dict[str, float]]  # with `info_keys`, the means of their sums
+
+
+def video_path(name: str | os.PathLike | None) -> Path | None:
+    """The file that a `video` argument names, if any, checked before the work is done."""
+    return None if name is None else output_path(name, "video", VIDEO_SUFFIXES)
 
 
 def score_policy(
@@ -68,17 +73,22 @@ def score_policy(
 
 def _score_of(episodes: list[Episode]) -> Score:
     returns = [episode.reward for episode in episodes]
-    info = Means()
+    info, totals = Means(), Means()
     for episode in episodes:
         for key, value in episode.info.items():
             info.add(key, value)
-    return {
+        for key, value in episode.info_totals.items():
+            totals.add(key, value)
+    score: Score = {
         "mean_return": float(np.mean(returns)),
         "std_return": float(np.std(returns)),
         "mean_length": float(np.mean([episode.length for episode in episodes])),
         "returns": returns,
         "info": info.take(),
     }
+    if info_total := totals.take():
+        score["info_total"] = info_total
+    return score
 
 
 def _encode(video: Video, suffix: str) -> bytes:

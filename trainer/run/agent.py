@@ -9,7 +9,9 @@ from trainer.errors import ConfigError, RunError
 from trainer.experience.ring import Experience
 from trainer.run import fit
 from trainer.run.bonus import Bonus
+from trainer.run.critics import Critics, critics_of, describe_critics
 from trainer.run.normalization import Normalization
+from trainer.storage.archives import same_content
 from trainer.storage.checkpoints import Archives
 
 
@@ -46,6 +48,10 @@ class Agent:
         """How many numbers the algorithm trains."""
         return sum(p.numel() for p in self.algorithm.parameters() if p.requires_grad)
 
+    def critics(self) -> Critics:
+        """The algorithm's value functions, as they are now."""
+        return critics_of(self.algorithm, self.normalization.reward_scale)
+
     def prepare(self) -> None:
         """Set the schedules and the exploration for the coming cycle."""
         self._scheduled = self.algorithm.set_schedules(self.clock)
@@ -76,11 +82,20 @@ class Agent:
                     "written. Try a lower learning_rate, or normalisation."
                 )
 
+    def differs_from(self, archives: Archives) -> bool:
+        """Whether the algorithm is not as it was saved."""
+        saved = archives["training"]["algorithm"]
+        return not same_content(self.algorithm_state.state_dict(), saved)
+
     def state_dict(self) -> Archives:
         """Everything but the ring, whose rows are saved in segments."""
         policy = self.algorithm.policy
         return {
-            "policy": {"description": policy.describe(), "weights": policy.state_dict()},
+            "policy": {
+                "description": policy.describe(),
+                "weights": policy.state_dict(),
+                "critics": describe_critics(self.algorithm, self.normalization.reward_scale),
+            },
             "training": {
                 "algorithm": self.algorithm_state.state_dict(),
                 "normalization": self.normalization.state_dict(),

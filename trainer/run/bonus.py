@@ -37,8 +37,11 @@ class Bonus:
     def add_to_rewards(self) -> None:
         """Called after each rollout, before the algorithm learns from it."""
 
-    def begin(self, init_from: str | os.PathLike | None) -> None:
-        """Called in a new run, to take any weights that come from another."""
+    def begin(self, init_from: str | os.PathLike | None, is_required: bool) -> None:
+        """Called in a new run, to take any weights that come from another.
+
+        Unless it `is_required`, a bonus in `init_from` that is missing or does not fit is left.
+        """
 
     def state_dict(self) -> Archives:
         return {}
@@ -100,11 +103,11 @@ class CuriosityBonus(Bonus):
         if not self._is_frozen:
             self._learn(steps)
 
-    def begin(self, init_from: str | os.PathLike | None) -> None:
+    def begin(self, init_from: str | os.PathLike | None, is_required: bool) -> None:
         if self._curiosity.load_from is not None:
             self._freeze_as_in(self._curiosity.load_from)
         elif init_from:
-            self._start_from(init_from)
+            self._start_from(init_from, is_required)
 
     def state_dict(self) -> Archives:
         archive = {
@@ -189,12 +192,15 @@ class CuriosityBonus(Bonus):
         self._curiosity.load_state_dict(saved["state"]["modules"])
         self._clock.gradient_steps = saved["gradient_steps"]
 
-    def _start_from(self, run: str | os.PathLike) -> None:
-        if (saved := _saved_bonus(run)) is None:
-            return
-        if differences := self._differences(saved):
+    def _start_from(self, run: str | os.PathLike, is_required: bool) -> None:
+        saved = _saved_bonus(run)
+        differences = self._differences(saved) if saved else ["there is a bonus, and there none"]
+        if is_required:
+            heading = f"The curiosity of --init_from={run} does not fit"
+            fit.require_fit(differences, heading, "train_rl.init_parts")
+        if saved and differences:
             logging.info("The bonus starts afresh: here, %s.", "; ".join(differences))
-        else:
+        elif saved:
             self._state.load_weights(saved["state"])
 
     def _description(self) -> dict[str, Any]:

@@ -41,6 +41,7 @@ from trainer.run.player import Player
 from trainer.run.process_state import ProcessState
 from trainer.run.recording import MinariRecorder, Recorder
 from trainer.run.settings import Settings
+from trainer.run.trained_policy import TrainedPolicy
 from trainer.run.training_data import TrainingData
 from trainer.run.watched_metric import check_metric
 from trainer.storage.checkpoints import Checkpoints
@@ -80,6 +81,7 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
             folder=output_dir,
             with_env=any_envs.with_first if any_envs else None,
             clock=Clock(offline=offline),
+            info_keys=tuple(settings.info_keys),
         )
         agent = _build_agent(settings, setup, data)
         cycle = (
@@ -102,6 +104,7 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
             output_dir=output_dir,
             process_state=process_state,
             agent=agent,
+            policy=TrainedPolicy(agent.algorithm.policy, agent.critics),
             cycle=cycle,
             evaluators=evaluators,
             eval_envs=eval_envs,
@@ -179,9 +182,8 @@ def _episode_evaluators(
     player = Player(policy, eval_envs, accelerator, deterministic, max_steps)
     evaluators: list[Evaluator] = [EpisodeEvaluator(settings, player)]
     if settings.eval_video:
-        index = settings.n_envs + settings.eval_env_count
         with generators.seeded(evaluation_seed(settings)):
-            camera = Camera(environments.evaluation_factory(settings, index))
+            camera = Camera(environments.evaluation_factory(settings, settings.camera_index))
         resources.callback(camera.close)
         evaluators.append(VideoEvaluator(settings, camera, policy, accelerator.device))
     return evaluators

@@ -1,7 +1,6 @@
 """A run's callbacks: making them, calling them and saving their state."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from trainer.config.setting_types import Reference, convert
@@ -9,6 +8,20 @@ from trainer.run.early_stopping import EarlyStopping
 from trainer.run.run_view import RunView
 from trainer.run.settings import Settings
 from trainer.run.watched_metric import check_metric
+
+
+@runtime_checkable
+class Starting(Protocol):
+    """A callback that is told before the first epoch that this process trains."""
+
+    def on_start(self, run: RunView) -> object: ...
+
+
+@runtime_checkable
+class Ending(Protocol):
+    """A callback that is told when that training is over, however it ended."""
+
+    def on_end(self, run: RunView) -> object: ...
 
 
 @runtime_checkable
@@ -21,17 +34,35 @@ class Stateful(Protocol):
 
 
 class Callbacks:
-    """Those of `train_rl.callbacks`, in their order."""
+    """The objects in `train_rl.callbacks`, which are always called in that order."""
 
     def __init__(self, settings: Settings) -> None:
         self._callbacks = [_make_callback(item) for item in settings.callbacks]
+        self._is_under_way = False
         for callback in self._callbacks:
             if isinstance(callback, EarlyStopping):
                 check_metric(callback.metric, settings.evaluates, "EarlyStopping.metric")
 
+    def start(self, run: RunView) -> None:
+        """Call each `on_start`, unless training is already under way."""
+        if not self._is_under_way:
+            for callback in self._callbacks:
+                if isinstance(callback, Starting):
+                    callback.on_start(run)
+            self._is_under_way = True
+
     def after_epoch(self, run: RunView) -> None:
         for callback in self._callbacks:
-            callback(run)
+            if callable(callback):
+                callback(run)
+
+    def end(self, run: RunView) -> None:
+        """Call each `on_end`, if training was under way."""
+        if self._is_under_way:
+            self._is_under_way = False
+            for callback in self._callbacks:
+                if isinstance(callback, Ending):
+                    callback.on_end(run)
 
     def state_dict(self) -> dict[str, Any]:
         return {key: callback.state_dict() for key, callback in self._stateful().items()}
@@ -56,6 +87,8 @@ class Callbacks:
         return found
 
 
-def _make_callback(item: object) -> Callable[[RunView], object]:
-    found = convert(item, Reference, "train_rl.callbacks")
-    return found() if inspect.isclass(found) else found
+def _make_callback(item: object) -> object:
+    """A callback from an object, a function, a class or a name. It need not be callable."""
+    if not isinstance(item, Starting | Ending):
+        item = convert(item, Reference, "train_rl.callbacks")
+    return item() if inspect.isclass(item) else item

@@ -27,6 +27,8 @@ def add_episodes(means: Means, prefix: str, episodes: Sequence[Episode]) -> None
         means.add(f"{prefix}/episode_length", episode.length)
         for key, value in episode.info.items():
             means.add(f"{prefix}/info/{key}", value)
+        for key, value in episode.info_totals.items():
+            means.add(f"{prefix}/info_total/{key}", value)
 
 
 class Collector:

@@ -1,5 +1,6 @@
 """Choose and start the training and evaluation environments that the settings describe."""
 
+import contextlib
 from pathlib import Path
 from typing import NoReturn
 
@@ -93,15 +94,20 @@ def start(
         message = f"{name} is not a vector backend.{suggestion(name, _BACKENDS)}"
         raise ConfigError(message, "train_rl.vec_env_class")
     if factory.is_vector:
-        return VectorAdapter(factory, count)
-    if name == NativeVecEnv.__name__ and for_evaluation:  # Scores come from the real thing.
+        backend = VectorAdapter
+    elif name == NativeVecEnv.__name__ and for_evaluation:  # Scores come from the real thing.
         backend = SubprocVecEnv
-    return backend(factory, count)
+    with contextlib.ExitStack() as on_failure:
+        envs = on_failure.enter_context(backend(factory, count))
+        envs.track_info(settings.info_keys)
+        on_failure.pop_all()
+    return envs
 
 
 def mention_native_version(settings: Settings) -> None:
     factory = training_factory(settings)
-    if settings.vec_env_class is not NativeVecEnv and has_native_version(factory):
+    could_switch = settings.vec_env_class is not NativeVecEnv and not settings.info_keys
+    if could_switch and has_native_version(factory):
         logging.info(
             "%s has a faster, compiled version: --vec_env_class=NativeVecEnv", factory.name
         )

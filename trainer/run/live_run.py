@@ -18,6 +18,7 @@ from trainer.run.evaluators import EpochReport, Evaluator
 from trainer.run.process_state import ProcessState
 from trainer.run.run_view import RunView
 from trainer.run.settings import Settings
+from trainer.run.trained_policy import TrainedPolicy
 from trainer.run.training_data import TrainingData
 from trainer.storage.checkpoints import Archives
 from trainer.system.signals import StopSignal
@@ -37,6 +38,7 @@ class LiveRun:
     output_dir: Path
     process_state: ProcessState
     agent: Agent
+    policy: TrainedPolicy  # the agent's, as users see it
     cycle: Cycle
     evaluators: Sequence[Evaluator]
     eval_envs: VecEnv | None
@@ -71,7 +73,7 @@ class LiveRun:
         clock.end_epoch()
         self.metrics = report.metrics
 
-        view = self.view()
+        view = self.view(ends_an_epoch=True)
         self.callbacks.after_epoch(view)
         self.stopped = view.stopped
         if self.stopped:  # That makes it the last epoch, which every evaluator measures.
@@ -81,7 +83,7 @@ class LiveRun:
         report.metrics |= self.cycle.take_timings() | {"timing/eval_time": eval_seconds}
         return report
 
-    def view(self) -> RunView:
+    def view(self, ends_an_epoch: bool = False) -> RunView:
         """The run as a callback sees it."""
         return RunView(
             epoch=self.clock.epoch,
@@ -89,8 +91,13 @@ class LiveRun:
             gradient_steps=self.clock.gradient_steps,
             metrics=self.metrics,
             output_dir=self.output_dir,
+            settings=self.settings,
+            algorithm=self.agent.algorithm,
+            policy=self.policy,
             envs=self.cycle.envs,
             eval_envs=self.eval_envs,
+            ends_an_epoch=ends_an_epoch,
+            stopped=self.stopped,
         )
 
     def facts(self) -> dict[str, Any]:

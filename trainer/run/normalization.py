@@ -63,11 +63,14 @@ class Normalization:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.load_statistics(state)
+        self.load_observation_statistics(state)
+        self.load_reward_statistics(state)
         self._carried = state["carried"]
 
-    def load_statistics(self, state: dict[str, Any]) -> None:
+    def load_observation_statistics(self, state: dict[str, Any]) -> None:
         self._observations = state["observations"]
+
+    def load_reward_statistics(self, state: dict[str, Any]) -> None:
         self._returns = state["returns"]
 
     def _add_dataset(self) -> None:

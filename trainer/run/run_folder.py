@@ -19,7 +19,13 @@ from trainer.run.settings import Settings
 from trainer.run.stored_config import harmless_changes
 from trainer.storage import dashboards, folder
 from trainer.storage.archives import write_atomically
-from trainer.storage.checkpoints import Checkpoint, Checkpoints, checkpoint_name
+from trainer.storage.checkpoints import (
+    Checkpoint,
+    Checkpoints,
+    checkpoint_name,
+    is_revision_of,
+    next_revision,
+)
 from trainer.storage.metrics import MetricsLog
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
@@ -74,13 +80,18 @@ class RunFolder:
             run.check_facts(checkpoint.facts)
         run.cycle.recorder.check(checkpoint and checkpoint.read_if_any("recording"))
 
-    def start_or_resume(self, run: LiveRun, config: EffectiveConfig) -> None:
+    def start_or_resume(
+        self, run: LiveRun, config: EffectiveConfig, load_if_finished: bool
+    ) -> None:
         """Bring a newly built run to where the folder's stands, and open the logs.
 
-        Of a run that is finished, only the counters and the last metrics are read.
+        Of a run that is finished, only the counters and the last metrics are read, unless
+        `load_if_finished`.
         """
         if checkpoint := self._checkpoints.newest_whole(_ARCHIVES, segments=True):
             self._resume(run, checkpoint, config)
+            if load_if_finished and run.is_finished:
+                self._restore(run, checkpoint)
         else:
             run.cycle.recorder.open(None)
             self._rows_saved_until = run.agent.experience.given  # A dataset is read again.
@@ -109,12 +120,21 @@ class RunFolder:
         else:
             is_due = time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
         if is_best or is_due or run.is_finished:
-            self.save(run)
+            self._write_checkpoint(run, _name_now(run))
 
     def save(self, run: LiveRun) -> None:
-        """Write a checkpoint, unless the latest is of this very step."""
-        if (name := _name_now(run)) != self._saved_name:
+        """Write a checkpoint, unless the latest already holds the run as it is.
+
+        A user may change the algorithm between two steps. It is then saved under a new name, so
+        that an epoch's checkpoint, which may be the best, stays what its metrics describe.
+        """
+        name = _name_now(run)
+        if not is_revision_of(self._saved_name, name):
             self._write_checkpoint(run, name)
+        elif run.agent.differs_from(
+            Checkpoint(self._checkpoints.path / self._saved_name).read_all()
+        ):
+            self._write_checkpoint(run, next_revision(self._saved_name))
 
     def _resume(self, run: LiveRun, checkpoint: Checkpoint, config: EffectiveConfig) -> None:
         facts = checkpoint.facts
@@ -128,6 +148,13 @@ class RunFolder:
         if changes:  # A run that a callback stopped goes on once any setting changes.
             run.stopped = False
         if run.is_finished:
+            if changes:
+                logging.warning(
+                    "The run in %s had finished, so these settings were not used to "
+                    "train it:\n  %s",
+                    self.path,
+                    "\n  ".join(changes),
+                )
             return
 
         self._restore(run, checkpoint)
@@ -145,7 +172,7 @@ class RunFolder:
         run.load_state_dict(checkpoint.read_all(), checkpoint.read_segments())
         self._segments = dict(checkpoint.segments)
         self._checkpoints.set_aside_after(checkpoint.path.name)
-        self._mark_saved(run, _name_now(run))
+        self._mark_saved(run, checkpoint.path.name)
 
     def _open_log(self, config: EffectiveConfig, step: int) -> MetricsLog:
         log = MetricsLog(self.path, self._log_sizes, step)

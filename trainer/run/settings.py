@@ -18,6 +18,7 @@ from trainer.errors import ConfigError
 DEFAULT_TOTAL_STEPS = 500_000
 HELD_OUT_LOSS = "loss/held_out"
 EnvCount = Annotated[int, Range(1, 65_536)]
+InitPart = Literal["encoder", "body", "head", "critic", "curiosity"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Settings:
     env_kwargs: Annotated[dict | None, FIXED] = None
     env_index_kwarg: Annotated[str | None, FIXED] = None
     wrappers: Annotated[Sequence[Any], FIXED] = ()
+    info_keys: Annotated[Sequence[str], FIXED] = ()
     vec_env_class: Reference = SubprocVecEnv
     algorithm: Reference = PPO
     n_envs: Annotated[EnvCount, FIXED] = 8
@@ -62,6 +64,7 @@ class Settings:
     keep_checkpoints: Count = 2
     restore_envs: bool = True
     init_from: str | os.PathLike | None = None
+    init_parts: Sequence[InitPart] | None = None
     callbacks: Sequence[Any] = ()
 
     accelerate: bool = True
@@ -71,6 +74,7 @@ class Settings:
     import_paths: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "info_keys", tuple(dict.fromkeys(self.info_keys)))
         if self.has_only_data and self.best_metric == Settings.best_metric:
             object.__setattr__(self, "best_metric", HELD_OUT_LOSS)
             object.__setattr__(self, "best_mode", "min")
@@ -91,6 +95,11 @@ class Settings:
     @property
     def eval_env_count(self) -> int:
         return min(self.n_eval_envs or self.n_envs, self.eval_episodes)
+
+    @property
+    def camera_index(self) -> int:
+        """The number of the environment that is filmed, after those that train and evaluate."""
+        return self.n_envs + self.eval_env_count
 
     @property
     def algorithm_class(self) -> type[Algorithm]:

@@ -12,6 +12,9 @@ from trainer.run.environments import training_factory
 from trainer.run.offline import normalizes_observations
 from trainer.run.settings import Settings
 
+# What a fixed setting amounts to, in a run that was stored before there was such a setting.
+_BEFORE_THEY_EXISTED = {"train_rl.info_keys": "[]"}
+
 
 def effective_config(train_rl: Reference, settings: Settings) -> EffectiveConfig:
     """Every setting in effect, as arguments of `train_rl` and of all that they refer to."""
@@ -41,6 +44,7 @@ def harmless_changes(stored: dict[str, str], config: EffectiveConfig, folder: Pa
     """
     if not stored:
         return []
+    stored = _BEFORE_THEY_EXISTED | stored
     # One of ours is on one side only if it is new in this release, or its owner was swapped.
     changes = setting_changes(stored, config.settings, matters_alone=is_users_setting)
     if refused := [text for name, text in changes.items() if name in config.fixed]:

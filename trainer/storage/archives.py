@@ -24,11 +24,14 @@ def check_storable(nest: Any) -> None:
     _encode(nest, {}, "")
 
 
+def same_content(one: Any, other: Any) -> bool:
+    """Whether two nests would be stored as the same bytes."""
+    return _as_bytes(one) == _as_bytes(other)
+
+
 def write_archive(path: Path, nest: Any) -> str:
     """Write and sync one file, and return its checksum."""
-    arrays: dict[str, np.ndarray] = {}
-    described = json.dumps(_encode(nest, arrays, "")).encode()
-    data = safetensors.numpy.save({**arrays, _NEST: np.frombuffer(described, np.uint8)})
+    data = _as_bytes(nest)
     write_synced(path, data)
     return checksum(data)
 
@@ -69,6 +72,12 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _as_bytes(nest: Any) -> bytes:
+    arrays: dict[str, np.ndarray] = {}
+    described = json.dumps(_encode(nest, arrays, "")).encode()
+    return safetensors.numpy.save({**arrays, _NEST: np.frombuffer(described, np.uint8)})
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray], name: str) -> Any:

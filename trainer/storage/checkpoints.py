@@ -29,13 +29,24 @@ Archives = dict[str, Any]  # what goes into each file of a checkpoint, by the fi
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
-_NAME = re.compile(r"epoch-(\d+)(?:\+(\d+))?")
+_NAME = re.compile(r"epoch-(\d+)(?:\+(\d+))?(?:\.(\d+))?")  # epochs, steps beyond them, revision
 _SEGMENT_NAME = re.compile(r"[\w-]+\.safetensors")
 
 
 def checkpoint_name(epoch: int, steps_beyond: int = 0) -> str:
     """The name for `epoch` epochs, and some steps of the next if a signal cut that short."""
     return f"epoch-{epoch:06d}" + (f"+{steps_beyond}" if steps_beyond else "")
+
+
+def next_revision(name: str) -> str:
+    """The name for another checkpoint of the same step: 'epoch-000012.1' after 'epoch-000012'."""
+    step, _, revision = name.partition(".")
+    return f"{step}.{int(revision or 0) + 1}"
+
+
+def is_revision_of(name: str, original: str) -> bool:
+    """Whether `name` is `original`, or a later checkpoint of the same step."""
+    return name.partition(".")[0] == original
 
 
 class Checkpoint:
@@ -87,7 +98,8 @@ class Checkpoints:
     def names(self) -> list[str]:
         """The checkpoints' names, newest first."""
         found = filter(None, (_NAME.fullmatch(path.name) for path in self.path.glob("epoch-*")))
-        return [m[0] for m in sorted(found, key=lambda m: (-int(m[1]), -int(m[2] or 0)))]
+        ordered = sorted(found, key=lambda match: [int(number) for number in match.groups("0")])
+        return [match[0] for match in reversed(ordered)]
 
     def newest_whole(self, archives: tuple[str, ...], segments: bool = False) -> Checkpoint | None:
         """The newest checkpoint in which these parts are undamaged; None if there never was one."""

@@ -20,6 +20,7 @@ PLANS_FOLDER = ".plans"  # of a sweep
 _LOCK_FILE = ".lock"
 _EXPERIMENT_FILES = (PLANS_FOLDER, "*seed=*/train.log", "trials/trial=*")
 _OUR_FILES = (CONFIG_FILE, METRICS_FILE, "checkpoints", "events.out.tfevents.*")
+_locked_here: set[Path] = set()  # by this process
 
 
 def new_folder_name(label: str) -> Path:
@@ -29,7 +30,7 @@ def new_folder_name(label: str) -> Path:
 
 
 def holds_a_run(path: Path, for_many: bool = False) -> bool:
-    """Refuses a folder in which a run would overwrite what it did not write.
+    """Whether the folder holds a run. Refuses one in which a run would overwrite foreign files.
 
     Unless it is wanted `for_many` runs, it also refuses the folder of a sweep or a study.
     """
@@ -58,7 +59,7 @@ def holds_a_run(path: Path, for_many: bool = False) -> bool:
 
 
 def written_settings(folder: Path) -> dict[str, str]:
-    """From config.gin, which has one `name = value` on each line. It is read as text, not run."""
+    """The `name = value` lines of a run's config.gin, which is read as text and not run."""
     path = folder / CONFIG_FILE
     lines = path.read_text("utf-8-sig", "replace").split("\n") if path.is_file() else []
     pairs = (line.removeprefix(FROM_PYTHON).partition(" = ") for line in lines)
@@ -68,6 +69,11 @@ def written_settings(folder: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Create the folder and lock it. The system drops the lock when its holder dies."""
+    if (resolved := path.resolve()) in _locked_here:
+        raise ConfigError(
+            f"--output_dir: another trainer is running in {path}: a trainer.Run of this process "
+            "is still open there. Call its close() first."
+        )
     lock = filelock.FileLock(path / _LOCK_FILE, timeout=0)
     try:
         os.makedirs(path, exist_ok=True)
@@ -76,7 +82,9 @@ def locked(path: Path) -> Iterator[None]:
         raise ConfigError(f"--output_dir: another trainer is running in {path}.") from None
     except OSError as error:
         raise ConfigError(f"--output_dir: cannot write in {path} ({error.strerror}).") from None
+    _locked_here.add(resolved)
     try:
         yield
     finally:
+        _locked_here.discard(resolved)
         lock.release()

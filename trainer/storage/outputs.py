@@ -1,13 +1,17 @@
-"""Files that a command is asked to write."""
+"""Files that a user has asked us to write."""
 
+import os
 from pathlib import Path
 
 from trainer.errors import ConfigError
 from trainer.storage.archives import write_atomically
 
+MODEL_SUFFIXES = (".onnx",)
+VIDEO_SUFFIXES = (".gif", ".mp4")
 
-def output_path(name: str | None, flag: str, suffixes: tuple[str, ...]) -> Path:
-    """Checked before the work is done."""
+
+def output_path(name: str | os.PathLike | None, flag: str, suffixes: tuple[str, ...]) -> Path:
+    """The file that `flag` names, checked before the work is done."""
     path = Path(name or "").expanduser()
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise ConfigError(f"{flag} takes the name of a {' or '.join(suffixes)} file to write.")
