@@ -88,6 +88,12 @@ def large_batch() -> Update:
 
 
 @idiom
+def wide_and_large() -> Update:
+    """Nearly all of it is large products, at which torch is at its best."""
+    return regression(mlp(128, 1024, 1024, 1024, 8), torch.randn(2048, 128))
+
+
+@idiom
 def residual_gelu() -> Update:
     blocks = (Residual(nn.LayerNorm(128), mlp(128, 512, 128, activation=nn.GELU)) for _ in range(3))
     return regression(nn.Sequential(nn.Linear(24, 128), *blocks), torch.randn(256, 24))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import Graph, UnsupportedError, Value
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Call, View
@@ -25,6 +24,10 @@ class TorchCall:
     @property
     def name(self) -> str:
         return str(self.call.op)
+
+    @property
+    def draws(self) -> bool:
+        return draws(self.call)
 
     def bind(self, operands: Sequence[Tensor], outputs: dict[int, Tensor]) -> Callable[[], None]:
         """A function that makes the call and fills `outputs`.
@@ -65,11 +68,7 @@ class TorchCall:
             for number, place in places.items():
                 place.copy_(found[number])
 
-        def draw_and_copy() -> None:
-            with DRAWING:
-                call_and_copy()
-
-        return draw_and_copy if draws(call) else call_and_copy
+        return call_and_copy
 
 
 def _into_place(call: Call, places: dict[int, Tensor]) -> Callable[..., Any] | None:

@@ -17,6 +17,9 @@ from trainer.accelerate.graph import FLOAT32
 # Of the inner dimension, the rows and the columns at a time, so that a block stays in the cache.
 _DEPTH, _ROWS, _COLUMNS = 256, 360, 256
 _ROWS_AHEAD = 6  # of `b`, that a tile fetches before it needs them
+_UNROLLED = 4  # columns of `a` in one turn of the loop, where they are evenly spaced
+_WORTH_UNROLLING = 2**18  # multiplications, for which a kernel of its own pays
+_LARGE = 2**23  # multiplications of a product that gains from packing and from fetching ahead
 _FAR_APART = 512  # bytes between rows, from which they crowd into few sets of the cache
 _ROWS_FOR_PACKING = 24  # of a product, from which a copy of `b` is read often enough to pay
 
@@ -38,6 +41,7 @@ class _Rows(NamedTuple):
     address: int
     row_offsets: np.ndarray
     column_offsets: np.ndarray
+    column_step: int | None  # in bytes, if the loop over columns is to be unrolled
 
 
 def product_jobs(
@@ -54,12 +58,10 @@ def product_jobs(
     for pieces, scratch in zip(_pieces(out.shape, len(scratches), 2), scratches, strict=False):
         job: Job = []
         for stack, share in pieces:
-            for rows, inner in itertools.product(
-                _blocks(share, _ROWS), _blocks(range(b.shape[-2]), _DEPTH)
-            ):
-                runs = _left_block(job, a[stack], offsets, rows, inner, b.shape[-1], scratch)
-                right = b[stack][inner.start : inner.stop]
-                _multiply_block(job, runs, right, out[stack], inner.start > 0, scratch)
+            product = _Product(a[stack], offsets, b[stack], out[stack], scratch, job)
+            for rows in _blocks(share, _ROWS):
+                for inner in _blocks(range(b.shape[-2]), _DEPTH):
+                    product.add_block(rows, inner)
         jobs.append(job)
     return jobs
 
@@ -69,57 +71,80 @@ def _tile_width() -> int:
     return lanes * (4 if registers >= 32 else 2)
 
 
-def _left_block(
-    job: Job,
-    a: np.ndarray,
-    offsets: list[np.ndarray],
-    rows: range,
-    inner: range,
-    columns: int,
-    scratch: Scratch,
-) -> list[_Rows]:
-    """A block of `a` as tiles. If it is transposed, `job` gets the tasks that pack it."""
-    is_far_apart = a.ndim == 2 and a.strides[0] == 4 and a.strides[1] >= _FAR_APART
-    runs = []
-    for first, count, height in _tiles(len(rows), 10 if 2 * columns <= _tile_width() else 6):
-        row = rows.start + first
-        where = a.ctypes.data, offsets[0][row:], offsets[1][inner.start :]
-        if is_far_apart and columns >= _tile_width():
-            packed = scratch.left[4 * first * len(inner) :]
-            source = a[row:, inner.start :].ctypes.data
-            job.append(Task(_pack(height), [source, packed, count, len(inner), a.strides[1]]))
-            where = packed.ctypes.data, *_packed_offsets(height, len(inner))
-        runs.append(_Rows(row, count, height, *where))
-    return runs
+class _Product(NamedTuple):
+    """One thread's part of one product, whose tasks it appends to `job`."""
 
+    a: np.ndarray
+    offsets: list[np.ndarray]
+    b: np.ndarray
+    out: np.ndarray
+    scratch: Scratch
+    job: Job
 
-def _multiply_block(
-    job: Job, runs: list[_Rows], b: np.ndarray, out: np.ndarray, adds: bool, scratch: Scratch
-) -> None:
-    """Gives `job` the tasks that multiply a block of the left factor by its rows of `b`."""
-    depth, most = len(b), _tile_width()
-    rows = sum(run.count * run.height for run in runs)
-    packs = b.strides[0] >= _FAR_APART and rows >= _ROWS_FOR_PACKING
-    b_start, out_start, out_row = b.ctypes.data, out.ctypes.data, out.strides[0]
-    for block in _blocks(range(b.shape[1]), _COLUMNS):
-        for first, count, width in _tiles(len(block), most):
-            start = block.start + first
-            right, right_row, tile_step = b_start + 4 * start, b.strides[0], 4 * width
-            if packs:
-                job.append(Task(_pack(width), [right, scratch.right, count, depth, right_row]))
-                right, right_row, tile_step = (
-                    scratch.right.ctypes.data,
-                    4 * width,
-                    4 * width * depth,
+    @property
+    def multiplications(self) -> int:
+        return self.out.size * len(self.b)
+
+    @property
+    def is_large(self) -> bool:
+        return self.multiplications >= _LARGE
+
+    def add_block(self, rows: range, inner: range) -> None:
+        """The tasks that multiply a block of `a` by its rows of `b`."""
+        runs, depth = self._left_tiles(rows, inner), len(inner)
+        out, out_row = self.out.ctypes.data, self.out.strides[0]
+        packs = self.is_large and self.b.strides[0] >= _FAR_APART and len(rows) >= _ROWS_FOR_PACKING
+        for block in _blocks(range(self.b.shape[1]), _COLUMNS):
+            for first, count, width in _tiles(len(block), _tile_width()):
+                start, right_row, tile_step = block.start + first, self.b.strides[0], 4 * width
+                right = self.b[inner.start :, start:].ctypes.data
+                if packs:
+                    packed = self.scratch.right
+                    self.job.append(Task(_pack(width), [right, packed, count, depth, right_row]))
+                    right, right_row, tile_step = packed.ctypes.data, 4 * width, 4 * width * depth
+                for tile, run in itertools.product(range(count), runs):
+                    steps = None if run.column_step is None else (run.column_step, right_row)
+                    kernel = _product(run.height, width, inner.start > 0, self.is_large, steps)
+                    arguments = [
+                        *(run.address, run.row_offsets, run.column_offsets),
+                        right + tile * tile_step,
+                        out + run.first * out_row + 4 * (start + tile * width),
+                        *(run.count, depth, right_row, out_row),
+                    ]
+                    self.job.append(Task(kernel, arguments))
+
+    def _left_tiles(self, rows: range, inner: range) -> list[_Rows]:
+        """A block of `a` as tiles, which are packed first if they are read often enough."""
+        a, columns, depth = self.a, self.b.shape[1], len(inner)
+        packs = self.is_large and a.ndim == 2 and columns >= _tile_width()
+        runs = []
+        for first, count, height in _tiles(len(rows), 10 if 2 * columns <= _tile_width() else 6):
+            row, packed = rows.start + first, self.scratch.left[4 * first * depth :]
+            where = a.ctypes.data, self.offsets[0][row:], self.offsets[1][inner.start :]
+            if packs and a.strides[0] == 4 and a.strides[1] >= _FAR_APART:
+                source = a[row:, inner.start :].ctypes.data
+                self.job.append(Task(_pack(height), [source, packed, count, depth, a.strides[1]]))
+                where = packed.ctypes.data, *_packed_offsets(height, depth)
+            elif (
+                packs and a.strides[1] == 4 and depth == _DEPTH < a.shape[1] and columns >= _COLUMNS
+            ):
+                source = a[row:, inner.start :].ctypes.data
+                self.job.append(
+                    Task(_pack(depth), [source, packed, 1, count * height, a.strides[0]])
                 )
-            for tile, run in itertools.product(range(count), runs):
-                arguments = [
-                    *(run.address, run.row_offsets, run.column_offsets),
-                    right + tile * tile_step,
-                    out_start + run.first * out_row + 4 * (start + tile * width),
-                    *(run.count, depth, right_row, out_row),
-                ]
-                job.append(Task(_product(run.height, width, adds), arguments))
+                where = packed.ctypes.data, *_packed_offsets(1, depth)
+            is_worth_it = self.multiplications >= _WORTH_UNROLLING and count > 1
+            step = _even_step(where[2][:depth]) if is_worth_it else None
+            runs.append(_Rows(row, count, height, *where, step))
+        return runs
+
+
+def _even_step(offsets: np.ndarray) -> int | None:
+    """The step between neighbours within each group of `_UNROLLED`, if it is always the same."""
+    if len(offsets) % _UNROLLED:
+        return None
+    steps = np.diff(offsets.reshape(-1, _UNROLLED))
+    return steps.item(0) if (steps == steps.item(0)).all() else None
 
 
 @functools.cache
@@ -175,14 +200,28 @@ def _tiles(size: int, most: int) -> Iterator[tuple[int, int, int]]:
     return (run for run in ((0, whole, most), (size - rest, 1, rest)) if run[1] and run[2])
 
 
+def _prefetch(f: Function, pointer: str, floats: int) -> None:
+    for line in range(0, floats, 16):
+        f.prefetch(f.moved(pointer, "float", line))
+
+
 @functools.cache
-def _product(height: int, width: int, adds: bool) -> Kernel:
-    """It computes in whole vectors: LLVM's code for a part of one is many times slower."""
+def _product(
+    height: int, width: int, adds: bool, fetches_ahead: bool, steps: tuple[int, int] | None
+) -> Kernel:
+    """The kernel of a column of tiles. It is unrolled if given `steps`: the bytes between columns
+    of `a` and between rows of `b`.
+
+    It computes in whole vectors: LLVM's code for a part of one is many times slower.
+    """
     f, lanes = Function(), 1 << (width - 1).bit_length()
     a, rows, columns, b, out, count, depth, b_row, out_row = f.arguments(["ptr"] * 5 + ["i64"] * 4)
+    math, at_once = Arithmetic(f), _UNROLLED if steps else 1
+    a_step, b_step = steps or (0, b_row)
+    turns = f.emit(f"udiv i64 {depth}, {at_once}")
 
-    def offset(table: str, index: Any) -> str:
-        return f.emit(f"load i64, ptr {f.moved(table, 'i64', index)}")
+    def offset(table: str, *index: Any) -> str:
+        return f.emit(f"load i64, ptr {f.moved(table, 'i64', *index)}")
 
     def load_row(pointer: str) -> Vector:
         return f.shuffle(f.load(pointer, FLOAT32, width), [min(n, width) for n in range(lanes)])
@@ -193,23 +232,29 @@ def _product(height: int, width: int, adds: bool) -> Kernel:
         lefts = [f.moved(a, "i8", offset(rows, row)) for row in numbers]
         places = [f.moved(out, "i8", row, out_row) for row in numbers]
 
-        def add(k: Any, totals: list[Vector]) -> list[Vector]:
-            right, along = load_row(f.moved(b, "i8", k, b_row)), offset(columns, k)
-            if width == _tile_width():
-                ahead = f.moved(f.moved(b, "i8", k, b_row), "i8", _ROWS_AHEAD, b_row)
-                for line in range(0, width, 16):
-                    f.prefetch(f.moved(ahead, "float", line))
-            factors = (f.load(f.moved(left, "i8", along), FLOAT32, lanes, 0) for left in lefts)
-            pairs = zip(factors, totals, strict=True)
-            return [Arithmetic(f).multiply_add(x, right, total) for x, total in pairs]
+        def add(turn: Any, totals: list[Vector]) -> list[Vector]:
+            along = offset(columns, turn, at_once)
+            entries = [f.moved(left, "i8", along) for left in lefts]
+            row = f.moved(b, "i8", f.emit(f"mul i64 {turn}, {at_once}"), b_step)
+            for _ in range(at_once):
+                right = load_row(row)
+                if fetches_ahead and width == _tile_width():
+                    _prefetch(f, f.moved(row, "i8", _ROWS_AHEAD, b_step), width)
+                totals = [
+                    math.multiply_add(f.load(entry, FLOAT32, lanes, stride=0), right, total)
+                    for entry, total in zip(entries, totals, strict=True)
+                ]
+                entries = [f.moved(entry, "i8", a_step) for entry in entries]
+                row = f.moved(row, "i8", b_step)
+            return totals
 
-        for place, line in itertools.product(places, range(0, width, 16)):
-            f.prefetch(f.moved(place, "float", line))
-        totals = f.loop(depth, add, [literal(0, FLOAT32, lanes)] * height)
+        if fetches_ahead:
+            for place in places:
+                _prefetch(f, place, width)
+        totals = f.loop(turns, add, [literal(0, FLOAT32, lanes)] * height)
         for total, place in zip(totals, places, strict=True):
-            if adds:
-                total = Arithmetic(f).apply("Add", total, load_row(place))
-            f.store(f.shuffle(total, range(width)), place)
+            result = math.apply("Add", total, load_row(place)) if adds else total
+            f.store(f.shuffle(result, range(width)), place)
 
     f.loop(count, tile)
     return f.finish()
@@ -227,6 +272,8 @@ def _pack(width: int) -> Kernel:
 
         def copy(tile: Any, _: Any) -> None:
             entries = f.load(f.moved(old, "float", tile, width), FLOAT32, width)
+            ahead = f.moved(f.moved(old, "float", tile, width), "i8", _ROWS_AHEAD, source_row)
+            _prefetch(f, ahead, width)
             f.store(entries, f.moved(new, "float", tile, tile_size))
 
         f.loop(tiles, copy)

@@ -20,7 +20,9 @@ from trainer.accelerate.compiler.passes import planned
 from trainer.accelerate.compiler.scans import scan_jobs
 from trainer.accelerate.compiler.tasks import Job
 from trainer.accelerate.compiler.threads import checking_runner, helpers, runner
+from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import Graph, Value
+from trainer.accelerate.torch_fallback import TorchCall
 
 # In processor cycles, roughly. Waking a thread pays only in a large graph, and handing it work only
 # for a large step.
@@ -49,6 +51,7 @@ class Program:
         )
         is_shared = any(len(jobs) > 1 for jobs in compiled)
         self._lock = helpers().in_use if is_shared else threading.Lock()
+        self._draws = any(call.draws for call in self._in_torch())
         self._calls: list[Callable[[], Any]] = []
         pairs: Any = zip(plan.steps, stages, strict=True)
         for is_compiled, run in itertools.groupby(pairs, lambda pair: isinstance(pair[1], list)):
@@ -58,6 +61,13 @@ class Program:
                 self._calls += [call for _, call in run]
 
     def __call__(self) -> None:
+        if self._draws:
+            with DRAWING:  # before the helpers' lock, as in a check, so that neither waits forever
+                self._run()
+        else:
+            self._run()
+
+    def _run(self) -> None:
         # Adam's moments for dead units decay through the denormal range, where arithmetic is many
         # times slower. The mode is per thread, and environments in this thread must not see it.
         torch.set_flush_denormal(True)
@@ -71,12 +81,15 @@ class Program:
     @property
     def torch_calls(self) -> list[str]:
         """The operators that have no kernel here and are called in torch, once for each call."""
-        firsts = (step.values[0] for step in self._plan.steps)
-        return [value.attributes["call"].name for value in firsts if value.op == "Call"]
+        return [call.name for call in self._in_torch()]
 
     def listing(self) -> str:
         """The steps in the order in which they run, as text."""
         return listing(self._plan)
+
+    def _in_torch(self) -> list[TorchCall]:
+        firsts = (step.values[0] for step in self._plan.steps)
+        return [value.attributes["call"] for value in firsts if value.op == "Call"]
 
     def _cycles(self, step: Step) -> float:
         value = step.values[0]
