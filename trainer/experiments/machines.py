@@ -15,7 +15,10 @@ from trainer.system.signals import StopSignal
 
 
 class Machines(contextlib.ExitStack):
-    """Leaving it ends every process that it started. `limit` is the number of jobs at once."""
+    """The schedulers of a command: this machine's, and a cluster's if there is one.
+
+    Leaving it ends every process that it started. `limit` is the number of jobs at once.
+    """
 
     def __init__(self, limit: int | None = None, ray_address: str | None = None) -> None:
         super().__init__()
@@ -24,16 +27,18 @@ class Machines(contextlib.ExitStack):
         if ray_address is not None:
             ray_cluster.check_reachable(ray_address)
             ray_cluster.import_ray()
-        self._limit, self._address = limit, ray_address
+        self._limit = limit
+        self._address = ray_address
 
     @functools.cached_property
     def here(self) -> Scheduler:
+        """The scheduler of this machine."""
         self._local = LocalPool(None if self._address else self._limit)
         return self._scheduler(self._local)
 
     def for_runs(self, recipes: Sequence[Recipe]) -> Scheduler:
-        """The cluster, if there is one, with the modules that the recipes need."""
-        backends = {r.description.settings.get("train_rl.vec_env_class") for r in recipes}
+        """The scheduler that trains these recipes: the cluster's, if there is one."""
+        backends = {recipe.description.settings.get("train_rl.vec_env_class") for recipe in recipes}
         if "@RayVecEnv" in backends:  # The cluster is for the environments, and one run fills it.
             self._local.limit = self._limit or 1
             return self.here

@@ -28,14 +28,15 @@ _CIRCUMSTANCES = (
 
 
 def essentials(settings: dict[str, str]) -> dict[str, str]:
-    """Without the settings that say where a run trains and saves, and not what it learns."""
-    return {
-        name: value
-        for name, value in settings.items()
-        if name.removeprefix("train_rl.") not in _CIRCUMSTANCES
-        and name.partition(".")[0] not in _EQUAL_BACKENDS
-        and not (name == _BACKEND and value.lstrip("@") in _EQUAL_BACKENDS)
-    }
+    """The settings that decide what a run learns, without those for where it trains and saves."""
+    return {name: value for name, value in settings.items() if not _is_circumstance(name, value)}
+
+
+def _is_circumstance(name: str, value: str) -> bool:
+    if name == _BACKEND:
+        return value.lstrip("@") in _EQUAL_BACKENDS
+    owner = name.partition(".")[0]
+    return owner in _EQUAL_BACKENDS or name.removeprefix("train_rl.") in _CIRCUMSTANCES
 
 
 def literal(text: str | None) -> Any:
@@ -46,7 +47,7 @@ def literal(text: str | None) -> Any:
 
 
 def steps_of(row: Row) -> float:
-    """Offline, a run's steps are gradient steps."""
+    """A row's steps: environment steps, or offline its gradient steps."""
     return row.get("env_steps") or row.get("gradient_steps", 0)
 
 
@@ -54,30 +55,38 @@ class Metrics:
     """The rows of metrics.jsonl, which may still be growing. Only finite numbers are kept."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._offset, self._last_line = folder / METRICS_FILE, 0, b""
+        self._path = folder / METRICS_FILE
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._offset = 0
+        self._last_line = b""
         self.rows: list[Row] = []
         self.unreadable = 0  # lines
         self.diverged: dict[str, float] = {}  # the step since which a tag has not been finite
 
     def read(self) -> "Metrics":
+        """Take in the lines that are new since the last call. Returns itself."""
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset - len(self._last_line))
             if file.read(len(self._last_line)) != self._last_line:  # A resumed run cut it back.
-                self._offset, self._last_line, self.rows, self.unreadable = 0, b"", [], 0
-                self.diverged = {}
+                self._start_over()
                 file.seek(0)
             for line in file:
-                if (row := _row(line)) is not None:
+                row = _row(line)
+                if row is not None:
                     self._add(row)
                 elif not line.endswith(b"\n"):  # It is being written.
                     break
-                else:
-                    self.unreadable += bool(line.strip())
-                self._offset, self._last_line = self._offset + len(line), line
+                elif line.strip():
+                    self.unreadable += 1
+                self._offset += len(line)
+                self._last_line = line
         return self
 
     def _add(self, row: Row) -> None:
-        self.rows.append(finite := _finite(row))
+        finite = _finite(row)
+        self.rows.append(finite)
         for tag in row:
             if tag in finite:
                 self.diverged.pop(tag, None)
@@ -89,10 +98,12 @@ class Metrics:
         return steps_of(self.rows[-1]) if self.rows else 0
 
     def series(self, tag: str) -> list[tuple[float, float]]:
+        """The (steps, value) of each row that has this tag."""
         return [(steps_of(row), row[tag]) for row in self.rows if tag in row]
 
 
 def _row(line: bytes) -> Row | None:
+    """The numbers of a line, or None if it is no row of metrics."""
     try:
         found = json.loads(line)
         row = {k: float(v) for k, v in found.items() if type(v) in (int, float)}
@@ -108,11 +119,12 @@ def _finite(row: Row) -> Row:
 
 def is_finished(folder: Path, settings: dict[str, str] | None = None) -> bool:
     """Whether its last checkpoint ends a run as long as `settings`, or else its own, say."""
-    checkpoints, settings = Checkpoints(folder), settings or written_settings(folder)
+    checkpoints = Checkpoints(folder)
+    settings = settings or written_settings(folder)
     try:
         facts = Checkpoint(checkpoints.path / checkpoints.names()[0]).facts
-        return all(facts["settings"].get(name) == settings.get(name) for name in LENGTH) and (
-            facts["stopped"] or facts["epoch_start"] >= facts["clock"]["total_steps"]
-        )
+        if any(facts["settings"].get(name) != settings.get(name) for name in LENGTH):
+            return False
+        return facts["stopped"] or facts["epoch_start"] >= facts["clock"]["total_steps"]
     except (IndexError, KeyError, TypeError, DamagedError, ConfigError):
         return False

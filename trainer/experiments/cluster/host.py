@@ -14,6 +14,8 @@ _SECONDS_BETWEEN_REPORTS = 0.5
 
 
 class Host:
+    """The actor. For each job it gets `prepare`, `receive`, `begin`, and then `report`s."""
+
     def __init__(self) -> None:
         self._pool = LocalPool(limit=1)
         self._folder: Path | None = None
@@ -27,7 +29,8 @@ class Host:
 
     def begin(self, job: Job) -> None:
         assert self._folder
-        self._name, self._is_stopping = job.name, False
+        self._name = job.name
+        self._is_stopping = False
         self._reports = self._follow(mirror.Sender(self._folder, is_copied=True))
         self._pool.start(job._replace(folder=self._folder))
 
@@ -47,6 +50,8 @@ class Host:
             ended = self._pool.wait(_SECONDS_BETWEEN_REPORTS)
             for batch in sender.batches():
                 yield batch, None
+            outcome = None
             if ended:
+                _, outcome = ended[0]
                 self.clean()
-            yield [], ended[0][1] if ended else None
+            yield [], outcome

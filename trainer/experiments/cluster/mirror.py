@@ -21,6 +21,8 @@ _GROWING = (METRICS_FILE, LOG_FILE, "events.out.")
 
 
 class Change(NamedTuple):
+    """One step of the copying: bytes to stage or to append, or a path to commit or to remove."""
+
     kind: Literal["stage", "commit", "append", "remove"]
     path: str
     offset: int = 0
@@ -28,19 +30,24 @@ class Change(NamedTuple):
 
 
 class _Sent(NamedTuple):
+    """What the other side has of a file or a checkpoint."""
+
     stamp: tuple[int, ...]
     size: int = 0
     tail: bytes = b""  # of a log, which a resumed run may cut back and write again
 
 
 class Sender:
-    """With `is_copied`, the other side has what the folder holds now."""
+    """Finds the changes in a folder. With `is_copied`, the other side has what it holds now."""
 
     def __init__(self, folder: Path, is_copied: bool = False) -> None:
         self._folder = folder
         self._sent: dict[str, _Sent] = {}
-        for name in self._units() if is_copied else ():
-            if (path := folder / name).is_dir():
+        if not is_copied:
+            return
+        for name in self._units():
+            path = folder / name
+            if path.is_dir():
                 self._sent[name] = _Sent(_stamp(path.stat()))
             else:
                 with path.open("rb") as file:
@@ -53,25 +60,31 @@ class Sender:
         with contextlib.suppress(FileNotFoundError):  # It was pruned. The next pass has newer ones.
             for change in self._changes():
                 batch.append(change)
-                if (size := size + len(change.data)) >= _CHUNK_BYTES:
+                size += len(change.data)
+                if size >= _CHUNK_BYTES:
                     yield batch
-                    batch, size = [], 0
+                    batch = []
+                    size = 0
         if batch:
             yield batch
 
     def _units(self) -> list[str]:
         """What is copied as a whole, in order. Checkpoints are listed first, and go last."""
-        checkpoints, files = sorted(self._folder.glob("checkpoints/epoch-*")), []
+        checkpoints = sorted(self._folder.glob("checkpoints/epoch-*"))
+        files = []
         for folder, children, names in os.walk(self._folder):
             skipped = (".", "epoch-") if Path(folder) == self._folder / "checkpoints" else "."
             children[:] = [name for name in children if not name.startswith(skipped)]
-            files += [p for name in names if name[0] != "." and (p := Path(folder, name)).is_file()]
+            visible = [Path(folder, name) for name in names if not name.startswith(".")]
+            files += [path for path in visible if path.is_file()]
         files.sort(key=lambda path: path.name != CONFIG_FILE)  # which marks the folder as a run's
         return [path.relative_to(self._folder).as_posix() for path in files + checkpoints]
 
     def _changes(self) -> Iterator[Change]:
-        for name in (units := self._units()):
-            path, old = self._folder / name, self._sent.get(name)
+        units = self._units()
+        for name in units:
+            path = self._folder / name
+            old = self._sent.get(name)
             if old and old.stamp == _stamp(path.stat()):
                 continue
             if path.is_dir():
@@ -95,14 +108,16 @@ class Sender:
 
 
 def receive(folder: Path, changes: Iterable[Change]) -> None:
+    """Apply a `Sender`'s changes to the copy in `folder`."""
     for kind, name, offset, data in changes:
-        if (relative := PurePosixPath(name)).is_absolute() or ".." in (relative.parts or [".."]):
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or not relative.parts or ".." in relative.parts:
             raise ValueError(f"'{name}' is not inside a run's folder")
-        path, staged = folder / name, folder / _STAGE / name
+        path = folder / name
+        staged = folder / _STAGE / name
         if kind in ("stage", "append"):
-            (target := staged if kind == "stage" else path).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            target = staged if kind == "stage" else path
+            target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("r+b" if offset else "wb") as file:
                 file.seek(offset)
                 file.write(data)

@@ -1,5 +1,7 @@
-"""Jobs on a Ray cluster. Each run's folder is mirrored here as it grows, so a run whose node is
-lost starts again from its last checkpoint.
+"""Jobs on a Ray cluster.
+
+Each run's folder is mirrored here as it grows, so a run whose node is lost starts again from its
+last checkpoint.
 """
 
 import contextlib
@@ -24,12 +26,16 @@ _STOPPED = Outcome(STOPPED, "It was stopped by a signal.")
 
 
 class _Size(NamedTuple):
+    """What a host reserves, in the names of Ray's options."""
+
     num_cpus: int
     num_gpus: int
 
 
 @dataclasses.dataclass(eq=False)
 class _Task:
+    """A job that has not ended, whether it is waiting for a host or has one."""
+
     job: Job
     size: _Size
     stop: bool = False
@@ -37,8 +43,11 @@ class _Task:
 
 
 @dataclasses.dataclass(eq=False)
-class _Place:
-    """A host. It is starting, then idle (with no `reply`), or working through a task's `steps`."""
+class _Lease:
+    """A host that we hold.
+
+    It is starting, then idle (with no `reply`), or working through a task's `steps`.
+    """
 
     actor: Any
     size: _Size
@@ -47,8 +56,14 @@ class _Place:
     steps: Any = None
     since: float = dataclasses.field(default_factory=time.monotonic)
 
+    def become_idle(self) -> None:
+        self.reply = None
+        self.task = None
+        self.since = time.monotonic()
+
 
 def _device(statements: Statements) -> str:
+    """The value of `train_rl.device`, read without applying the config."""
     values = {b.name.removeprefix("trainer."): b.value for b in statements.bindings}
     device = values.get("train_rl.device")
     while isinstance(device, Macro):
@@ -57,16 +72,23 @@ def _device(statements: Statements) -> str:
 
 
 class ClusterPool:
-    """A job is given only to a host that is ready, so none waits on a node that never comes."""
+    """The pool of a Ray cluster.
+
+    A job is given only to a host that is ready, so none waits on a node that never comes.
+    """
 
     def __init__(self, ray: Any, limit: int | None = None) -> None:
-        self._ray, self._limit, self._host = ray, limit, ray.remote(Host)
+        self._ray = ray
+        self._limit = limit
+        self._host = ray.remote(Host)
         self._tasks: dict[str, _Task] = {}
         self._waiting: list[_Task] = []
-        self._places: list[_Place] = []
+        self._leases: list[_Lease] = []
         self._ended: list[tuple[str, Outcome]] = []
         self._nodes: list[int] = []
-        self._counted_at, self._false_starts, self._has_told = -_IDLE_SECONDS, 0, False
+        self._counted_at = -_IDLE_SECONDS  # when `_nodes` was read
+        self._false_starts = 0  # hosts in a row that were lost before they were ready
+        self._has_told = False  # that it is waiting for room
 
     @property
     def cores(self) -> int:
@@ -79,8 +101,10 @@ class ClusterPool:
         return not self._tasks or needed <= self.cores
 
     def start(self, job: Job) -> None:
-        gpus = int((device := _device(job.statements)).startswith("cuda"))
-        self._tasks[job.name] = task = _Task(job, _Size(self._cores(job.threads), gpus))
+        device = _device(job.statements)
+        gpus = 1 if device.startswith("cuda") else 0
+        task = _Task(job, _Size(self._cores(job.threads), gpus))
+        self._tasks[job.name] = task
         if gpus and (reason := self._why_no_gpu(device)):
             self._end(task, Outcome(REFUSED, f"train_rl.device is '{device}', but {reason}"))
         else:
@@ -95,19 +119,21 @@ class ClusterPool:
 
     def wait(self, seconds: float) -> list[tuple[str, Outcome]]:
         self._arrange()
-        places = {place.reply: place for place in self._places if place.reply is not None}
-        if places and not self._ended:
-            self._ray.wait(list(places), timeout=seconds)
-            for reply in self._ray.wait(list(places), num_returns=len(places), timeout=0)[0]:
-                self._take_reply(places[reply])
+        leases = {lease.reply: lease for lease in self._leases if lease.reply is not None}
+        if leases and not self._ended:
+            self._ray.wait(list(leases), timeout=seconds)
+            ready, _ = self._ray.wait(list(leases), num_returns=len(leases), timeout=0)
+            for reply in ready:
+                self._take_reply(leases[reply])
         ended, self._ended = self._ended, []
         return ended
 
     def close(self) -> None:
-        if cleaning := [place.actor.clean.remote() for place in self._places if place.task]:
+        cleaning = [lease.actor.clean.remote() for lease in self._leases if lease.task]
+        if cleaning:
             self._ray.wait(cleaning, num_returns=len(cleaning), timeout=2)
-        for place in list(self._places):
-            self._drop(place)
+        for lease in list(self._leases):
+            self._drop(lease)
 
     def _why_no_gpu(self, device: str) -> str | None:
         if device not in ("cuda", "cuda:0"):
@@ -129,58 +155,64 @@ class ClusterPool:
 
     def _arrange(self) -> None:
         """Give waiting tasks to idle hosts, ask for the hosts that are lacking, free the rest."""
-        spare = sorted((p for p in self._places if not p.task), key=lambda p: p.reply is not None)
+        spare = [lease for lease in self._leases if not lease.task]
+        spare.sort(key=lambda lease: lease.reply is not None)  # those that are ready first
         for task in list(self._waiting):
             task.size = task.size._replace(num_cpus=self._cores(task.job.threads))
-            if not (place := next((p for p in spare if p.size == task.size), None)):
+            lease = next((lease for lease in spare if lease.size == task.size), None)
+            if lease is None:
                 actor = self._host.options(**task.size._asdict()).remote()
-                self._places.append(_Place(actor, task.size, actor.clean.remote()))
+                self._leases.append(_Lease(actor, task.size, actor.clean.remote()))
                 continue
-            spare.remove(place)
-            if place.reply is None:
+            spare.remove(lease)
+            if lease.reply is None:
                 self._waiting.remove(task)
-                place.task, place.steps = task, self._conduct(place.actor, task)
-                self._advance(place, None)
-            elif not self._has_told and time.monotonic() - place.since > _QUIET_SECONDS:
+                lease.task = task
+                lease.steps = self._conduct(lease.actor, task)
+                self._advance(lease, None)
+            elif not self._has_told and time.monotonic() - lease.since > _QUIET_SECONDS:
                 self._has_told = True
                 logging.info("Waiting for room on the cluster: %d CPUs, %d GPUs.", *task.size)
-        for place in spare:
-            if self._waiting or time.monotonic() - place.since > _IDLE_SECONDS:
-                self._drop(place)
+        for lease in spare:
+            if self._waiting or time.monotonic() - lease.since > _IDLE_SECONDS:
+                self._drop(lease)
 
     def _conduct(self, actor: Any, task: _Task) -> Generator[Any, Any, Outcome]:
-        """Yields each call to the host, and is sent its result."""
+        """The steps of one job: it yields each call to the host, and is sent that call's result."""
         job = task.job
         with contextlib.ExitStack() as held:
             if job.task == "train":
                 holds_a_run(job.folder)
                 held.enter_context(locked(job.folder))
             yield actor.prepare.remote(job.name)
-            for batch in mirror.Sender(job.folder).batches() if job.task == "train" else ():
-                yield actor.receive.remote(batch)
+            if job.task == "train":
+                for batch in mirror.Sender(job.folder).batches():
+                    yield actor.receive.remote(batch)
             yield actor.begin.remote(job)
             while True:
                 changes, outcome = yield actor.report.remote(task.stop)
-                mirror.receive(job.folder, changes if job.task == "train" else ())
+                if job.task == "train":
+                    mirror.receive(job.folder, changes)
                 if outcome:
                     return outcome
 
-    def _take_reply(self, place: _Place) -> None:
+    def _take_reply(self, lease: _Lease) -> None:
         try:
-            result = self._ray.get(place.reply)
+            result = self._ray.get(lease.reply)
         except self._ray.exceptions.RayError as error:
-            self._lose(place, str(error))
+            self._lose(lease, str(error))
             return
-        if place.task:
-            self._advance(place, result)
+        if lease.task:
+            self._advance(lease, result)
         else:
-            place.reply, place.since, self._false_starts = None, time.monotonic(), 0
+            lease.become_idle()
+            self._false_starts = 0
 
-    def _advance(self, place: _Place, result: Any) -> None:
-        task = place.task
+    def _advance(self, lease: _Lease, result: Any) -> None:
+        task = lease.task
         assert task
         try:
-            place.reply = place.steps.send(result)
+            lease.reply = lease.steps.send(result)
             return
         except StopIteration as end:
             outcome = end.value
@@ -189,14 +221,16 @@ class ClusterPool:
         except OSError as error:
             raise RunError(f"Cannot keep a copy of {task.job.folder}: {error}.") from None
         if outcome.status in (STOPPED, KILLED) and not task.stop:  # as a node shuts down
-            self._lose(place, outcome.message)
+            self._lose(lease, outcome.message)
             return
-        place.reply, place.task, place.since = None, None, time.monotonic()
+        lease.become_idle()
         self._end(task, outcome)
 
-    def _lose(self, place: _Place, cause: str) -> None:
-        self._drop(place)
-        if not (task := place.task):
+    def _lose(self, lease: _Lease, cause: str) -> None:
+        """Drop a host that has failed. Its task waits for another, unless it has lost too many."""
+        self._drop(lease)
+        task = lease.task
+        if task is None:
             self._false_starts += 1
             if self._false_starts >= _MAX_LOSSES + len(self._tasks):
                 raise RunError(f"The cluster cannot start a worker:\n{cause}")
@@ -211,11 +245,11 @@ class ClusterPool:
                 logging.warning("%s lost its node or its worker, and starts again.", task.job.name)
             self._waiting.insert(0, task)
 
-    def _drop(self, place: _Place) -> None:
-        self._places.remove(place)
-        if place.steps:
-            place.steps.close()  # which lets go of the folder
-        self._ray.kill(place.actor)
+    def _drop(self, lease: _Lease) -> None:
+        self._leases.remove(lease)
+        if lease.steps:
+            lease.steps.close()  # which lets go of the folder
+        self._ray.kill(lease.actor)
 
     def _end(self, task: _Task, outcome: Outcome) -> None:
         del self._tasks[task.job.name]

@@ -15,14 +15,19 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Display:
-    """`lengths` holds each run's steps. A run's share of the bar is in proportion to them."""
+    """The progress of several runs. `lengths` holds each one's steps, its share of the bar."""
 
     def __init__(self, lengths: Iterable[int], noun: str = "runs") -> None:
         lengths = list(lengths)
-        self._count, self._total, self._noun = len(lengths), sum(lengths) or 1, noun
-        self._ended, self._ended_steps, self._warnings = 0, 0, set[str]()
+        self._count = len(lengths)
+        self._total = sum(lengths) or 1
+        self._noun = noun
+        self._ended = 0
+        self._ended_steps = 0
+        self._warnings: set[str] = set()  # each is shown once
         self._watched: dict[str, tuple[Metrics, int]] = {}
-        self._said_at, self._bar = time.monotonic(), None
+        self._said_at = time.monotonic()
+        self._bar = None
         if is_terminal(sys.stdout):
             self._bar = tqdm(
                 total=self._total,
@@ -36,13 +41,15 @@ class Display:
     def follow(self, job: Job, length: int) -> Metrics:
         """Count a running job's progress, and return its metrics so far."""
         if job.name not in self._watched:
-            self._watched[job.name] = (metrics := Metrics(job.folder).read()), length
+            metrics = Metrics(job.folder).read()
+            self._watched[job.name] = metrics, length
             if self._bar is not None:  # What a run resumes with says nothing of the speed.
                 self._bar.initial += min(metrics.steps, length)
         return self._watched[job.name][0].read()
 
     def refresh(self) -> None:
-        steps = self._ended_steps + sum(min(m.steps, n) for m, n in self._watched.values())
+        running = sum(min(metrics.steps, length) for metrics, length in self._watched.values())
+        steps = self._ended_steps + running
         text = f"{self._ended} of {self._count} {self._noun} over, {len(self._watched)} running"
         if self._bar is not None:
             self._bar.n = min(steps, self._total)
@@ -52,8 +59,10 @@ class Display:
             say(f"{steps / self._total:.0%}: {text}")
 
     def end(self, job: Job, length: int, outcome: Outcome, result: str) -> None:
+        """Print a job's result, and those of its warnings that are new."""
         self._watched.pop(job.name, None)
-        self._ended, self._ended_steps = self._ended + 1, self._ended_steps + length
+        self._ended += 1
+        self._ended_steps += length
         say(f"[{self._ended}/{self._count}] {job.name}: {result}")
         for warning in outcome.warnings:
             if warning not in self._warnings:
@@ -66,7 +75,7 @@ class Display:
 
 
 def cause(outcome: Outcome) -> str:
-    """In one line: a traceback's last, or else the message's first."""
+    """Why a job failed, in one line: a traceback's last, or else the message's first."""
     lines = outcome.message.strip().splitlines() or [""]
     tracebacks = [n for n, line in enumerate(lines) if line.startswith("Traceback")]
     after = lines[tracebacks[-1] + 1 :] if tracebacks else lines
@@ -74,7 +83,7 @@ def cause(outcome: Outcome) -> str:
 
 
 def failures(failed: list[tuple[Job, Outcome]], total: int, noun: str = "runs") -> str:
-    """Each by its folder, and one traceback."""
+    """A message that lists the failed jobs by folder, with one traceback."""
     lines = [f"  {job.folder}: {cause(outcome)}" for job, outcome in failed]
     longer = [f"In {job.name}: {end.message}" for job, end in failed if "\n" in end.message]
     heading = f"{len(failed)} of {total} {noun} failed. Each one's output is in its {LOG_FILE}."
@@ -82,4 +91,5 @@ def failures(failed: list[tuple[Job, Outcome]], total: int, noun: str = "runs") 
 
 
 def figure(value: float) -> str:
+    """A score as text, in about four digits."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

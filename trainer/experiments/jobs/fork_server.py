@@ -17,6 +17,8 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 from trainer.configuring import load_public_names
@@ -27,7 +29,8 @@ _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _SAVE_SECONDS = 300.0  # that a job gets to end, once it is asked to
 
 
-def serve(pipe: Any) -> None:
+def serve(pipe: Connection) -> None:
+    """The server's main function. A request is a `Job` to start, or the name of one to stop."""
     if _START_METHOD == "fork":
         _preload()
     children: dict[str, _Child] = {}
@@ -36,7 +39,8 @@ def serve(pipe: Any) -> None:
             waiting = [source for child in children.values() for source in child.sources()]
             multiprocessing.connection.wait([pipe, *waiting], timeout=1)
             while pipe.poll():
-                if isinstance(request := pipe.recv(), Job):
+                request = pipe.recv()
+                if isinstance(request, Job):
                     children[request.name] = _Child(request, pipe)
                 elif request in children:
                     children[request].stop()
@@ -53,7 +57,7 @@ def serve(pipe: Any) -> None:
 
 
 def _preload() -> None:
-    """Everything that each run would otherwise import, or set up, for itself."""
+    """Import and set up, once, everything that each run would otherwise do for itself."""
     load_public_names()
     importlib.import_module("trainer.experiments.jobs.tasks")
     from numba.core.registry import cpu_target
@@ -63,7 +67,9 @@ def _preload() -> None:
 
 
 class _Child:
-    def __init__(self, job: Job, server_pipe: Any) -> None:
+    """The process of one job."""
+
+    def __init__(self, job: Job, server_pipe: Connection) -> None:
         context: Any = multiprocessing.get_context(_START_METHOD)
         self._pipe, other_end = context.Pipe(duplex=False)
         self._process = context.Process(target=_run, args=(job, other_end, server_pipe))
@@ -73,14 +79,16 @@ class _Child:
         self._deadline = math.inf
 
     def sources(self) -> list[Any]:
-        return [self._process.sentinel] + [self._pipe] * (not self._pipe.closed)
+        """What to wait on for news of it."""
+        sentinel = self._process.sentinel
+        return [sentinel] if self._pipe.closed else [sentinel, self._pipe]
 
     def stop(self) -> None:
         self._process.terminate()
         self._deadline = min(self._deadline, time.monotonic() + _SAVE_SECONDS)
 
     def outcome(self) -> Outcome | None:
-        """None until the process has gone, and with it the lock on its folder."""
+        """The job's outcome, once its process has gone, and with it the lock on its folder."""
         code = self._process.exitcode
         if not self._pipe.closed and self._pipe.poll():
             with self._pipe, contextlib.suppress(EOFError, OSError):
@@ -96,7 +104,8 @@ class _Child:
         return self._reported or Outcome(status, f"Its process {how}.")
 
 
-def _run(job: Job, pipe: Any, server_pipe: Any) -> None:
+def _run(job: Job, pipe: Connection, server_pipe: Connection) -> None:
+    """A job's main function."""
     server_pipe.close()
     atexit._clear()
     threading.Thread(target=_stop_if_orphaned, daemon=True).start()
@@ -112,7 +121,7 @@ def _run(job: Job, pipe: Any, server_pipe: Any) -> None:
 
 
 def _finish_as_python_would() -> None:
-    """A forked process skips this, and the user's callbacks may count on it."""
+    """Run exit handlers and flush files, which a forked process skips and callbacks may need."""
     atexit._run_exitfuncs()
     for item in gc.get_objects():
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
@@ -121,12 +130,12 @@ def _finish_as_python_would() -> None:
 
 
 def _leave(*_: object) -> None:
-    """Only once: Ctrl-C comes from the terminal, and then again from the command."""
+    """End the job, only once: Ctrl-C comes from the terminal, and then again from the command."""
     _on_stop_signals(lambda *_: None)
     sys.exit(STOPPED)
 
 
-def _on_stop_signals(handler: Any) -> None:
+def _on_stop_signals(handler: Callable[..., None]) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, handler)
 

@@ -12,6 +12,8 @@ LOG_FILE = "train.log"
 
 
 class Job(NamedTuple):
+    """A config, and what to do with it. `threads` is how many it is expected to take."""
+
     name: str
     task: Literal["describe", "rehearse", "train"]
     statements: Statements
@@ -25,6 +27,8 @@ def cores_for(threads: int, available: int) -> int:
 
 
 class Outcome(NamedTuple):
+    """How a job ended. `value` is what its task returned, if the status is DONE."""
+
     status: int
     message: str = ""
     value: Any = None

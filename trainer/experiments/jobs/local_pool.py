@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 from multiprocessing import resource_tracker
-from typing import Any
 
 from trainer.envs.vector import processes
 from trainer.errors import RunError
@@ -14,11 +13,12 @@ from trainer.system.machine import usable_cores
 
 
 class LocalPool:
-    """With a `limit` it runs that many jobs at once, whatever the cores."""
+    """The pool of this machine's cores. With a `limit` it runs that many jobs at once."""
 
     def __init__(self, limit: int | None = None) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        self.limit, self.cores = limit, usable_cores()
+        self.limit = limit
+        self.cores = usable_cores()
         self._running: dict[str, int] = {}  # their cores
         self._ended: list[tuple[str, Outcome]] = []
         self._pipe, other_end = multiprocessing.Pipe()
@@ -55,8 +55,8 @@ class LocalPool:
             self._server.kill()
         self._server.join()
 
-    def _exchange(self, request: Any = None, seconds: float = 0) -> None:
-        """Reads before it writes, so that the two ends never wait on each other's full pipe."""
+    def _exchange(self, request: Job | str | None = None, seconds: float = 0) -> None:
+        """Collect outcomes and then send a request, so that neither end waits on a full pipe."""
         try:
             while self._pipe.poll(seconds):
                 self._ended.append(self._pipe.recv())

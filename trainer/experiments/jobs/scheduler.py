@@ -11,8 +11,11 @@ _POLL_SECONDS = 0.1
 
 
 class Scheduler:
+    """A queue of jobs in front of a pool. It moves on only when `step` is called."""
+
     def __init__(self, pool: Pool, signal: StopSignal) -> None:
-        self.pool, self._signal = pool, signal
+        self.pool = pool
+        self._signal = signal
         self.running: dict[str, Job] = {}
         self._queue: collections.deque[Job] = collections.deque()
 
@@ -48,6 +51,7 @@ class Scheduler:
             yield from self.step()
 
     def stop_all(self) -> None:
+        """Forget the queued jobs, and wait while the running ones save and end."""
         self._queue.clear()
         for name in self.running:
             self.pool.stop(name)

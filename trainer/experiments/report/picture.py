@@ -17,6 +17,7 @@ _WIDTH, _CHART_HEIGHT, _LINE_HEIGHT = 12.0, 4.0, 0.2  # inches
 
 
 def render(comparison: Comparison) -> bytes:
+    """The picture, as the bytes of a PNG file."""
     with explaining_missing_extras():
         import matplotlib
         from matplotlib.figure import Figure
@@ -37,7 +38,8 @@ def render(comparison: Comparison) -> bytes:
         for panel, task, legend in zip(panels, tasks, legends, strict=True):
             _draw(panel, task, legend)
         last.text(0.01, 0.9, footer, va="top", fontsize=8, color="#5d6778")
-        picture.savefig(file := io.BytesIO(), format="png", dpi=130)
+        file = io.BytesIO()
+        picture.savefig(file, format="png", dpi=130)
     return file.getvalue()
 
 
@@ -48,11 +50,13 @@ def _draw(panel: Any, task: Task, legend: list[str]) -> None:
     pair = panel.subplots(1, 2, sharey=True)
     for axes, plot in zip(pair, plots.plots(task, task.tags[0]), strict=True):
         for rank, xs, curve in reversed(plot.lines):
-            colour, (centre, low, high) = colours[min(rank, len(colours) - 1)], curve.values
+            colour = colours[min(rank, len(colours) - 1)]
+            centre, low, high = curve.values
             marker = "." if len(xs) <= plots.MAX_DOTS else None
             axes.plot(xs, centre, color=colour, lw=0.7 if colour == _GREY else 1.8, marker=marker)
             if colour != _GREY:
-                axes.fill_between(xs, low, high, color=colour, alpha=0.15, lw=6 * (len(xs) == 1))
+                edge = 6 if len(xs) == 1 else 0  # so that one point's band shows
+                axes.fill_between(xs, low, high, color=colour, alpha=0.15, lw=edge)
         axes.set_xticks(plot.x.marks, plot.x.texts())
         axes.set_yticks(plot.y.marks, plot.y.texts())
         axes.set(xlim=plot.x[:2], ylim=plot.y[:2], xlabel=plot.title, axisbelow=True)
@@ -68,12 +72,16 @@ def _legend(task: Task) -> list[str]:
     entries = []
     for group in task.groups[: plots.in_colour(task)]:
         interval = f" ({' to '.join(map(figure, group.interval))})" if group.interval else ""
-        state = f"n = {len(group.runs)}" + f", {group.flag}" * bool(group.flag)
+        state = f"n = {len(group.runs)}"
+        if group.flag:
+            state += f", {group.flag}"
         entries.append(
             _wrapped(f"{figure(group.iqm)}{interval}, {state}: {task.label(group)}", 150)
         )
     others = len(task.groups) - len(entries)
-    return entries + [f"{others:,} other groups"] * bool(others)
+    if others:
+        entries.append(f"{others:,} other groups")
+    return entries
 
 
 def _wrapped(text: str, width: int) -> str:

@@ -14,14 +14,18 @@ _TIME_UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
 
 
 class Scale(NamedTuple):
+    """An axis: its ends, and the values that are marked on it."""
+
     low: float
     high: float
     marks: list[float]
 
     def share(self, values: np.ndarray | float) -> np.ndarray:
+        """How far along the axis the values lie, from 0 at `low` to 1 at `high`."""
         return (np.asarray(values) - self.low) / (self.high - self.low)
 
     def texts(self) -> list[str]:
+        """The marks as text, such as '20k'."""
         top = max(map(abs, self.marks))
         units = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
         size, suffix = next((unit for unit in units if 5 * unit[0] <= top < 1e12), (1, ""))
@@ -29,6 +33,8 @@ class Scale(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """One chart of a task's curves."""
+
     title: str  # of the x axis
     x: Scale
     y: Scale
@@ -41,7 +47,7 @@ def in_colour(task: Task) -> int:
 
 
 def plots(task: Task, tag: str) -> Iterator[Plot]:
-    """Against steps, and then against wall time."""
+    """A tag's two plots: against steps, and against wall time."""
     curves = {rank: g.curves[tag] for rank, g in enumerate(task.groups) if tag in g.curves}
     y = _value_scale(curves, in_colour(task))
     longest = max((curve.seconds[-1] for curve in curves.values()), default=0)
@@ -55,10 +61,11 @@ def plots(task: Task, tag: str) -> Iterator[Plot]:
 
 
 def scale(low: float, high: float, margin: float = 0.0) -> Scale:
-    """With marks at multiples of 1, 2 or 5 times a power of ten."""
+    """An axis over this range, with marks at multiples of 1, 2 or 5 times a power of ten."""
     low, high = (min(max(float(end), -1e300), 1e300) for end in (low, high))
     if high - low <= max(abs(low) * 1e-6, 1e-300):
-        low, high = low - (pad := max(abs(low) * 0.1, 1e-300) if low else 1), high + pad
+        pad = max(abs(low) * 0.1, 1e-300) if low else 1
+        low, high = low - pad, high + pad
     low, high = low - margin * (high - low), high + margin * (high - low)
     power = 10.0 ** math.floor(math.log10((high - low) / 6))
     step = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= 6.5)
@@ -66,11 +73,13 @@ def scale(low: float, high: float, margin: float = 0.0) -> Scale:
 
 
 def _value_scale(curves: dict[int, Curve], leaders: int) -> Scale:
-    """It holds the leaders' bands and the other lines, but a diverged group cannot flatten it."""
+    """The axis for the leaders' bands and the other lines, but not for a diverged group's."""
     best = [curve.values for rank, curve in curves.items() if rank < leaders]
-    if not (best := best or [curve.values for curve in curves.values()]):
+    best = best or [curve.values for curve in curves.values()]
+    if not best:
         return scale(0, 1)
-    low, high = min(v.low.min() for v in best), max(v.high.max() for v in best)
+    low = min(values.low.min() for values in best)
+    high = max(values.high.max() for values in best)
     centres = np.concatenate([curve.values.centre for curve in curves.values()])
     room = 3 * ((high - low) or abs(high)) or math.inf
     near = centres[(centres >= low - room) & (centres <= high + room)]

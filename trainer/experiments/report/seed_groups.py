@@ -12,11 +12,14 @@ FOLDER = "folder"  # stands as a setting, for runs that nothing else tells apart
 
 
 class Seeds(NamedTuple):
+    """Runs with the same `settings`, one for each seed."""
+
     settings: dict[str, str]
     runs: list[StoredRun]
 
 
 def split(runs: Iterable[StoredRun], key: Callable[[StoredRun], Hashable]) -> list[list[StoredRun]]:
+    """The runs, in lists that share a key."""
     parts = collections.defaultdict(list)
     for run in runs:
         parts[key(run)].append(run)
@@ -24,7 +27,10 @@ def split(runs: Iterable[StoredRun], key: Callable[[StoredRun], Hashable]) -> li
 
 
 def group(runs: Sequence[StoredRun], notes: list[str]) -> list[Seeds]:
-    """A backend or a folder divides runs only where a seed would otherwise count twice."""
+    """Group the runs by their settings.
+
+    A backend or a folder divides them only where a seed would otherwise count twice.
+    """
     folders: dict[str, str] = {}
     views: list[Callable[[StoredRun], dict[str, str]]] = [
         lambda run: essentials(run.settings),
@@ -38,10 +44,11 @@ def group(runs: Sequence[StoredRun], notes: list[str]) -> list[Seeds]:
 
         found = []
         for part in split(some, lambda run: frozenset(settings(run).items())):
-            by_seed = split(part, lambda run: run.settings.get(SEED, run.name))
+            by_seed = split(part, _seed)
             if len(by_seed) < len(part) and depth + 1 < len(views):
                 folders.update(_folders(part))
-                found += (pieces := divide(part, depth + 1))
+                pieces = divide(part, depth + 1)
+                found += pieces
                 if depth == 0 and any(len(piece.runs) < len(by_seed) for piece in pieces):
                     first, second, *_ = max(by_seed, key=len)
                     notes.append(
@@ -55,17 +62,23 @@ def group(runs: Sequence[StoredRun], notes: list[str]) -> list[Seeds]:
     return divide(runs, 0)
 
 
+def _seed(run: StoredRun) -> str:
+    return run.settings.get(SEED, run.name)
+
+
 def _folders(runs: list[StoredRun]) -> dict[str, str]:
-    """By run. Siblings that are named one by one, as by `sweep/*`, count as their parent."""
+    """Each run's source. Siblings named one by one, as by `sweep/*`, count as their parent."""
     folders = {run.name: run.source for run in runs}
     named = (run for run in runs if Path(run.source).expanduser() == Path(run.name))
     for siblings in split(named, lambda run: Path(run.name).parent):
-        if len(by_seed := split(siblings, lambda run: run.settings.get(SEED, run.name))) > 1:
+        by_seed = split(siblings, _seed)
+        if len(by_seed) > 1:
             folders |= {first.name: str(Path(first.name).parent) for first, *_ in by_seed}
     return folders
 
 
 def _one_of(copies: list[StoredRun], notes: list[str]) -> StoredRun:
+    """The furthest of several runs with the same settings and seed."""
     kept = max(copies, key=lambda run: (run.finished, run.metrics.steps))
     notes += [
         f"Left out {run.name}: it has the same settings and seed as {kept.name}."
@@ -76,7 +89,10 @@ def _one_of(copies: list[StoredRun], notes: list[str]) -> StoredRun:
 
 
 def differing(settings: Sequence[dict[str, str]]) -> list[str]:
-    """Those with two values. One that only some groups have is added only if it is needed."""
+    """The names of the settings that tell the groups apart.
+
+    Those are the ones with two values. One that only some groups have is added if it is needed.
+    """
     names = list(dict.fromkeys(name for each in settings for name in each))
     chosen = [name for name in names if len({s[name] for s in settings if name in s}) > 1]
 
@@ -84,7 +100,8 @@ def differing(settings: Sequence[dict[str, str]]) -> list[str]:
         return len({tuple(each.get(name) for name in columns) for each in settings})
 
     for name in names:
-        if (count := distinct(chosen)) == len(settings):
+        count = distinct(chosen)
+        if count == len(settings):
             break
         if distinct([*chosen, name]) > count:
             chosen.append(name)

@@ -21,13 +21,15 @@ _STAGES = {"trials": "'search'", "finals": "'fresh seeds'"}
 
 
 class StoredRun(NamedTuple):
+    """What a run's folder holds of its settings and metrics."""
+
     name: str
     source: str  # the folder on the command line that it is under
     settings: dict[str, str]
     metrics: Metrics
     finished: bool
 
-    def seconds_at(self, steps: np.ndarray) -> np.ndarray:
+    def seconds_at(self, steps: np.ndarray | float) -> np.ndarray:
         """Wall time spent training, evaluating and saving. Pauses between resumes do not count."""
         rows = self.metrics.rows
         spent = np.cumsum([sum(row.get(tag, 0) for tag in _TIMES) for row in rows])
@@ -35,13 +37,16 @@ class StoredRun(NamedTuple):
 
 
 def find_runs(sources: Sequence[str], notes: list[str]) -> list[StoredRun]:
-    """Whatever cannot be used is told in `notes`."""
-    runs, seen = [], set[str]()
+    """Every usable run under these folders. What cannot be used is added to `notes`."""
+    runs = []
+    seen: set[str] = set()
     for source in sources:
-        if not os.path.isdir(root := os.path.expanduser(source)):
+        root = os.path.expanduser(source)
+        if not os.path.isdir(root):
             raise ConfigError(f"'{source}' is not a folder. `report` takes folders that hold runs.")
         found_before = len(seen)
-        for folder in (folders := list(_run_folders(root, seen, notes))):
+        folders = list(_run_folders(root, seen, notes))
+        for folder in folders:
             try:
                 runs.append(_read(folder, source, notes))
             except (OSError, _UnusableError) as error:
@@ -52,7 +57,7 @@ def find_runs(sources: Sequence[str], notes: list[str]) -> list[StoredRun]:
 
 
 class _UnusableError(Exception):
-    pass
+    """A folder holds too little to report on. The message says what it lacks."""
 
 
 def _run_folders(root: str, seen: set[str], notes: list[str]) -> Iterator[Path]:
@@ -60,7 +65,8 @@ def _run_folders(root: str, seen: set[str], notes: list[str]) -> Iterator[Path]:
         notes.append(f"Left out {error.filename}: {error.strerror}.")
 
     for folder, children, files in os.walk(root, onerror=tell, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
+        real = os.path.realpath(folder)
+        if real in seen:
             children.clear()
             continue
         seen.add(real)
@@ -73,31 +79,39 @@ def _run_folders(root: str, seen: set[str], notes: list[str]) -> Iterator[Path]:
 
 
 def _unstarted(sweep: Path) -> list[str]:
+    """A note on the runs of a sweep that never started, if there are any."""
     try:
         labels = plans.never_started(sweep)
     except ValueError:
         return [f"Cannot read {sweep / PLANS_FOLDER}, so runs that never started are not listed."]
-    names = "; ".join(labels[:_MAX_NAMES]) + " and more" * (len(labels) > _MAX_NAMES)
+    names = "; ".join(labels[:_MAX_NAMES])
+    if len(labels) > _MAX_NAMES:
+        names += " and more"
     note = f"Left out {len(labels):,} of the runs planned in {sweep}, which never started: {names}."
     return [note] if labels else []
 
 
 def _stage(folder: Path) -> dict[str, str]:
-    """A finalist was picked for its score in the search, so that seed must not join the others."""
+    """For a run of a study, its stage, as a setting.
+
+    A finalist was picked for its score in the search, so that seed must not join the others.
+    """
     path = folder.resolve()
     stage = _STAGES.get(path.parent.name)
     return {_STAGE: stage} if stage and path.name.startswith(("trial=", "start,")) else {}
 
 
 def _read(folder: Path, source: str, notes: list[str]) -> StoredRun:
-    settings, metrics = written_settings(folder), Metrics(folder).read()
+    settings = written_settings(folder)
+    metrics = Metrics(folder).read()
     if not metrics.rows:
         raise _UnusableError("it has not logged an epoch")
     if not settings:
         raise _UnusableError("it has no settings in a config.gin")
     if metrics.unreadable:
         notes.append(f"Left out {metrics.unreadable} unreadable lines of {folder / METRICS_FILE}.")
-    metrics.rows = [row for _, row in sorted({steps_of(r): r for r in metrics.rows}.items())]
+    by_steps = {steps_of(row): row for row in metrics.rows}  # of a repeated step, the later row
+    metrics.rows = [by_steps[steps] for steps in sorted(by_steps)]
     limits = (literal(settings.get(name)) for name in LENGTH)
     steps, epochs = (limit if type(limit) in (int, float) else math.inf for limit in limits)
     # The log alone can say so, because people delete checkpoints to save space.

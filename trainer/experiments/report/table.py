@@ -12,8 +12,10 @@ _RESULTS = ("metric", "iqm", "low", "high", "runs", "seeds", "steps", "seconds",
 
 
 def render(comparison: Comparison) -> bytes:
+    """The table, as the bytes of a CSV file."""
     columns = list(dict.fromkeys(name for task in comparison.tasks for name in task.columns))
-    writer = csv.writer(file := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    file = io.StringIO()
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_text, ["task", *columns, *_RESULTS]))
     for task in comparison.tasks:
         for group in task.groups:
@@ -35,12 +37,13 @@ def render(comparison: Comparison) -> bytes:
 
 
 def _setting(text: str) -> Any:
+    """A setting's cell: a number, or else text."""
     value = literal(text)
     is_number = type(value) is int or (type(value) is float and math.isfinite(value))
     return value if is_number else _text(shown(text))
 
 
 def _text(text: str) -> str:
-    """A spreadsheet would take these as the start of a formula, in quotes too."""
+    """A cell of text, with an apostrophe before what a spreadsheet would take for a formula."""
     text = plain(text)
-    return "'" * (text.lstrip()[:1] in tuple("=+-@＝＋－＠")) + text
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@＝＋－＠")) else text

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from trainer.errors import ConfigError
@@ -19,10 +19,14 @@ from trainer.storage.folder import written_settings
 
 
 class FolderAllocator:
-    """`labels` are those of all the sweep's runs, and `varied` the settings in its grid."""
+    """Chooses the folders of a sweep's runs.
+
+    `labels` are those of all its runs, and `varied` the settings in its grid.
+    """
 
     def __init__(self, folder: Path, labels: Collection[str], varied: Collection[str]) -> None:
-        self._folder, self._varied = folder, varied
+        self._folder = folder
+        self._varied = varied
         try:
             found = {path: written_settings(path) for path in sorted(folder.glob("*/"))}
         except OSError as error:
@@ -32,34 +36,43 @@ class FolderAllocator:
         self._by_label = collections.defaultdict(list)
         self._of_other_grids = collections.defaultdict(list)  # by digest
         for path, settings in self.stored.items():
-            self._by_label[label := path.name.rpartition("_")[0]].append(path)
+            label = path.name.rpartition("_")[0]
+            self._by_label[label].append(path)
             if label not in labels:
                 self._of_other_grids[self.digest(settings)].append(path)
 
     def digest(self, settings: dict[str, str]) -> str:
+        """A hash of the settings that tell this run from others."""
         text = json.dumps(self._identity(settings), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def place(self, label: str, description: Description, seed: int, may_extend: bool) -> Path:
+    def allocate(self, label: str, description: Description, seed: int, may_extend: bool) -> Path:
         """The folder that holds this run, or a shorter form of it, or else a new one."""
         settings = description.settings | {SEED: str(seed)}
-        differing = {
-            path: self._differences(settings, description.users, self.stored[path])
+        candidates = self._candidates(label, settings, description.users, may_extend)
+        chosen = next(path for path in candidates if path not in self.taken)
+        self.taken.add(chosen)
+        return chosen
+
+    def _candidates(
+        self, label: str, settings: dict[str, str], users: list[str], may_extend: bool
+    ) -> Iterator[Path]:
+        """The folders that would suit a run, best first. There is no end to them."""
+        digest = self.digest(settings)
+        differences = {
+            path: self._differences(settings, users, self.stored[path])
             for path in self._by_label[label]
         }
-        names = (f"{label}_{self.digest(settings)[:6]}{n or ''}" for n in itertools.count())
-        choices = itertools.chain(
-            (path for path, names in differing.items() if not names),
-            self._of_other_grids[self.digest(settings)],
-            (
-                path
-                for path, names in differing.items()
-                if may_extend and names <= set(LENGTH) and _is_shorter(self.stored[path], settings)
-            ),
-            (path for name in names if (path := self._folder / name) not in self.stored),
-        )
-        self.taken.add(chosen := next(path for path in choices if path not in self.taken))
-        return chosen
+        yield from (path for path, names in differences.items() if not names)
+        yield from self._of_other_grids[digest]
+        if may_extend:
+            for path, names in differences.items():
+                if names <= set(LENGTH) and _is_shorter(self.stored[path], settings):
+                    yield path
+        for number in itertools.count():
+            path = self._folder / f"{label}_{digest[:6]}{number or ''}"
+            if path not in self.stored:
+                yield path
 
     def _identity(self, settings: dict[str, str]) -> dict[str, str]:
         return essentials(settings) | {k: v for k, v in settings.items() if k in self._varied}
@@ -67,8 +80,12 @@ class FolderAllocator:
     def _differences(
         self, settings: dict[str, str], users: list[str], stored: dict[str, str]
     ) -> set[str]:
-        """One of our settings is missing from a stored run only if it is new in this release."""
-        new, old = self._identity(settings), self._identity(stored)
+        """The names of the settings in which a stored run differs.
+
+        One of ours that it lacks does not count: that setting is new in this release.
+        """
+        new = self._identity(settings)
+        old = self._identity(stored)
         return {
             name
             for name in new | old
@@ -77,5 +94,9 @@ class FolderAllocator:
 
 
 def _is_shorter(stored: dict[str, str], settings: dict[str, str]) -> bool:
-    old, new = ([literal(s.get(name)) or math.inf for name in LENGTH] for s in (stored, settings))
-    return min(old) < math.inf and min(new) < math.inf and all(map(lambda a, b: a <= b, old, new))
+    """Whether both runs have an end, and no limit of the stored one is the higher."""
+    old = [literal(stored.get(name)) or math.inf for name in LENGTH]
+    new = [literal(settings.get(name)) or math.inf for name in LENGTH]
+    if math.inf in (min(old), min(new)):
+        return False
+    return all(before <= now for before, now in zip(old, new, strict=True))

@@ -27,13 +27,14 @@ class Point(NamedTuple):
         return ", ".join(f"{binding.name} = {as_text(binding.value)}" for binding in self.bindings)
 
     def label(self, seed: int) -> str:
-        """For a folder's name. It is safe in any file system and shell, and may not be unique."""
+        """The start of a run's folder name: safe in any file system, but maybe not unique."""
         short = [binding.parameter or binding.selector for binding in self.bindings]
-        parts = [
-            f"{_safe(name if short.count(name) == 1 else b.name)}={_safe(as_text(b.value))[:40]}"
-            for name, b in zip(short, self.bindings, strict=True)
-        ]
-        return ",".join([*filter(None, [",".join(parts)[:_MAX_LABEL]]), f"seed={seed}"])
+        parts = []
+        for name, binding in zip(short, self.bindings, strict=True):
+            unique = name if short.count(name) == 1 else binding.name
+            parts.append(f"{_safe(unique)}={_safe(as_text(binding.value))[:40]}")
+        settings = ",".join(parts)[:_MAX_LABEL]
+        return f"{settings},seed={seed}" if settings else f"seed={seed}"
 
 
 def _safe(text: str) -> str:
@@ -41,6 +42,7 @@ def _safe(text: str) -> str:
 
 
 def read_seeds(text: str) -> list[int]:
+    """The seeds of a text such as '0,1,5-9'."""
     seeds: list[int] = []
     for part in re.split(r"\s*,\s*|\s+", text.strip().strip("[]").strip().removesuffix(",")):
         match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
@@ -58,6 +60,7 @@ def read_seeds(text: str) -> list[int]:
 
 
 def read_axes(texts: Sequence[str]) -> list[Axis]:
+    """An axis for each `--grid` flag."""
     axes: list[Axis] = []
     for text in texts:
         statements = Statements()
@@ -82,13 +85,15 @@ def read_axes(texts: Sequence[str]) -> list[Axis]:
 
 
 def check_can_vary(binding: Binding) -> None:
+    """Refuse a setting that the sweep or the study sets for each run itself."""
     if reason := _OWNED.get(binding.name.removeprefix("trainer.")):
         raise ConfigError(f"{binding.where}: {binding.name} cannot vary here, because {reason}.")
 
 
 def points_of(axes: Sequence[Axis], n_seeds: int) -> list[Point]:
-    """The last axis changes fastest."""
-    if (count := math.prod(map(len, axes)) * n_seeds) > MAX_RUNS:
+    """Every combination of the axes' values. The last axis changes fastest."""
+    count = math.prod(map(len, axes)) * n_seeds
+    if count > MAX_RUNS:
         raise ConfigError(
             f"This sweep has {count:,} runs, and the most is {MAX_RUNS:,}. Split it, or search "
             "with `tune`."
@@ -97,15 +102,17 @@ def points_of(axes: Sequence[Axis], n_seeds: int) -> list[Point]:
 
 
 def with_references_of(axes: Sequence[Axis], statements: Statements) -> Statements:
-    """A scope or a macro that only some values use is then no mistake beside the others."""
-    return statements.followed_by(
-        *(
-            binding
-            for axis in axes
-            for binding in axis
-            if any(isinstance(item, GinReference | Macro) for item in registry.walk(binding.value))
-        )
-    )
+    """The statements, followed by every value of the axes that holds a reference or a macro.
+
+    A scope or a macro that only some values use is then no mistake beside the others.
+    """
+    referring = [
+        binding
+        for axis in axes
+        for binding in axis
+        if any(isinstance(item, GinReference | Macro) for item in registry.walk(binding.value))
+    ]
+    return statements.followed_by(*referring)
 
 
 def _repeated(items: Iterable[str]) -> str | None:

@@ -20,7 +20,7 @@ _LABELS = "labels.json"
 
 
 def record(folder: Path, labels: list[str], names: list[str], index: int | None) -> None:
-    """`names` are the folders of all the runs, or of the one at `index`."""
+    """Write a sweep's plan. `names` are the folders of all its runs, or of the one at `index`."""
     plan = folder / PLANS_FOLDER / hashlib.sha256(json.dumps(labels).encode()).hexdigest()[:12]
     try:
         plan.mkdir(parents=True, exist_ok=True)
@@ -32,23 +32,35 @@ def record(folder: Path, labels: list[str], names: list[str], index: int | None)
 
 
 def never_started(folder: Path) -> list[str]:
-    """Their labels. Raises ValueError if a plan cannot be read."""
-    started = {p.parent.name for file in (LOG_FILE, METRICS_FILE) for p in folder.glob(f"*/{file}")}
+    """The labels of planned runs that never started. An unreadable plan is a ValueError."""
+    started = {
+        path.parent.name for file in (LOG_FILE, METRICS_FILE) for path in folder.glob(f"*/{file}")
+    }
     missing = collections.Counter[str]()
     try:
         for path in sorted(folder.glob(f"{PLANS_FOLDER}/*/{_LABELS}")):
-            places = {}
-            for part in sorted(path.parent.glob("places-*.json"), key=lambda p: p.stat().st_mtime):
-                places.update(_read(part))
-            # A job that never ran chose no folder, but an earlier sweep may have trained its run.
-            spare = collections.Counter(n.rpartition("_")[0] for n in started - {*places.values()})
-            runs = [(str(label), places.get(str(n))) for n, label in enumerate(_read(path))]
-            unplaced = collections.Counter(label for label, name in runs if not name)
-            absent = (label for label, name in runs if name and name not in started)
-            missing |= unplaced - spare + collections.Counter(absent)
+            missing |= _missing_from(path.parent, started)
     except (OSError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(error) from None
     return list(missing.elements())
+
+
+def _missing_from(plan: Path, started: set[str]) -> collections.Counter[str]:
+    """The labels of one plan's runs that have no folder among those `started`."""
+    folders = {}  # by the run's number, as text
+    for part in sorted(plan.glob("places-*.json"), key=lambda path: path.stat().st_mtime):
+        folders.update(_read(part))
+    unplaced = collections.Counter[str]()
+    absent = collections.Counter[str]()
+    for number, label in enumerate(_read(plan / _LABELS)):
+        name = folders.get(str(number))
+        if not name:
+            unplaced[str(label)] += 1
+        elif name not in started:
+            absent[str(label)] += 1
+    # A job that never ran chose no folder, but an earlier sweep may have trained its run.
+    spare = collections.Counter(name.rpartition("_")[0] for name in started - {*folders.values()})
+    return unplaced - spare + absent
 
 
 def _write(path: Path, runs: Any) -> None:

@@ -12,7 +12,7 @@ from absl import logging
 from trainer.config.statements import Statements
 from trainer.errors import ConfigError, RunError
 from trainer.experiments.jobs.display import Display, cause, failures, figure
-from trainer.experiments.jobs.job import ALL_THREADS, DONE, Job, Outcome, cores_for
+from trainer.experiments.jobs.job import ALL_THREADS, DONE, Job, Outcome, Rehearsal, cores_for
 from trainer.experiments.jobs.scheduler import Scheduler
 from trainer.experiments.machines import Machines
 from trainer.experiments.records import SEED, Metrics, is_finished, literal
@@ -25,6 +25,8 @@ from trainer.system.progress import say
 
 
 class PlannedRun(NamedTuple):
+    """A run that a sweep or a study means to train."""
+
     job: Job
     settings: dict[str, str] | None  # None: those in its folder
     length: int  # in steps
@@ -38,8 +40,13 @@ def sweep(
     seeds: Sequence[int] | None,
     index: int | None = None,
 ) -> None:
-    """Without `seeds`, the config's one seed. `index` counts through the seeds fastest."""
-    points = grid.points_of(axes, n_seeds := len(seeds or [0]))
+    """Check every config, give each run a folder, and train the runs that are unfinished.
+
+    Without `seeds`, the config's one seed is used. With `index`, only that run is trained, as one
+    job of an array; it counts through the seeds fastest.
+    """
+    n_seeds = len(seeds) if seeds else 1
+    points = grid.points_of(axes, n_seeds)
     count = len(points) * n_seeds
     if index is not None and not 0 <= index < count:
         raise ConfigError(f"--index is {index}, and this sweep's runs are 0 to {count - 1}.")
@@ -49,32 +56,33 @@ def sweep(
     varied = _varied_settings(recipes)
     seeds = seeds or [int(recipes[0].description.settings[SEED])]
     labels = [point.label(seed) for point in points for seed in seeds]
-    places = FolderAllocator(folder, set(labels), varied)
+    folders = FolderAllocator(folder, set(labels), varied)
     scheduler = machines.for_runs(recipes)
-    if index is not None:
 
-        def built(some: list[Point]) -> list[dict[str, str]]:
-            described = validation.describe(machines.here, base, some)
-            found = validation.rehearse(scheduler, described, folder, warn=False)
-            return [one.description.settings for one in found]
+    def built(some: list[Point]) -> list[dict[str, str]]:
+        described = validation.describe(machines.here, base, some)
+        rehearsed = validation.rehearse(scheduler, described, folder, warn=False)
+        return [rehearsal.description.settings for rehearsal in rehearsed]
 
-        _check_each_matters_near(points[index // n_seeds], points, recipes, built)
-        recipes, seeds = [r for r in recipes if r.point is own], [seeds[index % n_seeds]]
-    rehearsals = validation.rehearse(scheduler, recipes, folder)
     if index is None:
+        rehearsals = validation.rehearse(scheduler, recipes, folder)
         _check_each_matters(axes, points, [found.description.settings for found in rehearsals])
+    else:
+        _check_each_matters_near(points[index // n_seeds], points, recipes, built)
+        recipes = [recipe for recipe in recipes if recipe.point is own]
+        seeds = [seeds[index % n_seeds]]
+        rehearsals = validation.rehearse(scheduler, recipes, folder)
 
-    runs, cores = [], scheduler.pool.cores
+    cores = scheduler.pool.cores
     is_crowded = len(recipes) * len(seeds) * cores_for(ALL_THREADS, cores) > cores
-    for recipe, found in zip(recipes, rehearsals, strict=True):
-        for seed in seeds:
-            label, description = recipe.point.label(seed), found.description
-            path = places.place(label, description, seed, may_extend=not found.depends_on_length)
-            job = recipe.job(path, seed, found.threads)
-            if is_crowded and found.same_on_one_thread and "train_rl.num_threads" not in varied:
-                job = recipe.job(path, seed, 1, validation.on_threads(1))
-            runs.append(PlannedRun(job, description.settings, found.total_steps))
-    if index is None and (others := len(places.stored.keys() - places.taken)):
+    spare_threads = is_crowded and "train_rl.num_threads" not in varied
+    runs = [
+        _plan(recipe, rehearsal, seed, folders, spare_threads)
+        for recipe, rehearsal in zip(recipes, rehearsals, strict=True)
+        for seed in seeds
+    ]
+    others = len(folders.stored.keys() - folders.taken)
+    if index is None and others:
         say(f"{folder} also holds runs that are no part of this sweep ({others}). They are kept.")
     plans.record(folder, labels, [run.job.name for run in runs], index)
     _train(scheduler, runs, folder)
@@ -82,8 +90,25 @@ def sweep(
         say(f"Compare them with: rl-trainer report {shlex.quote(str(folder))} --to=report.html")
 
 
+def _plan(
+    recipe: Recipe, rehearsal: Rehearsal, seed: int, folders: FolderAllocator, spare_threads: bool
+) -> PlannedRun:
+    """One run, in its folder. With `spare_threads` it takes one thread if that changes nothing."""
+    folder = folders.allocate(
+        recipe.point.label(seed),
+        rehearsal.description,
+        seed,
+        may_extend=not rehearsal.depends_on_length,
+    )
+    if spare_threads and rehearsal.same_on_one_thread:
+        job = recipe.job(folder, seed, 1, validation.on_threads(1))
+    else:
+        job = recipe.job(folder, seed, rehearsal.threads)
+    return PlannedRun(job, rehearsal.description.settings, rehearsal.total_steps)
+
+
 def train_all(scheduler: Scheduler, runs: Sequence[PlannedRun]) -> list[tuple[Job, Outcome]]:
-    """Those that are unfinished. Returns the ones that failed."""
+    """Train the runs that are unfinished, and return the jobs that failed."""
     waiting = {run.job.name: run for run in runs if not is_finished(run.job.folder, run.settings)}
     failed = []
     with contextlib.closing(Display(run.length for run in waiting.values())) as display:
@@ -91,12 +116,13 @@ def train_all(scheduler: Scheduler, runs: Sequence[PlannedRun]) -> list[tuple[Jo
             scheduler.submit(run.job)
         while scheduler.is_busy:
             for job, outcome in scheduler.step():
-                if outcome.status != DONE:
+                run = waiting[job.name]
+                if outcome.status == DONE:
+                    result = _score(run)
+                else:
+                    result = f"FAILED. {cause(outcome)}"
                     failed.append((job, outcome))
-                result = (
-                    f"FAILED. {cause(outcome)}" if outcome.status else _score(waiting[job.name])
-                )
-                display.end(job, waiting[job.name].length, outcome, result)
+                display.end(job, run.length, outcome, result)
             for name, job in scheduler.running.items():
                 display.follow(job, waiting[name].length)
             display.refresh()
@@ -106,7 +132,9 @@ def train_all(scheduler: Scheduler, runs: Sequence[PlannedRun]) -> list[tuple[Jo
 def _train(scheduler: Scheduler, runs: list[PlannedRun], folder: Path) -> None:
     finished = sum(is_finished(run.job.folder, run.settings) for run in runs)
     what = f"{len(runs):,} runs in {folder}" if len(runs) > 1 else f"1 run in {runs[0].job.folder}"
-    say(f"Sweeping {what}" + f", of which {finished:,} finished earlier" * bool(finished))
+    if finished:
+        what += f", of which {finished:,} finished earlier"
+    say(f"Sweeping {what}")
     if len(runs) - finished > 1 and any(run.job.threads == ALL_THREADS for run in runs):
         logging.info(
             "These networks are large enough to take several threads, as they would alone. With "
@@ -117,7 +145,9 @@ def _train(scheduler: Scheduler, runs: list[PlannedRun], folder: Path) -> None:
 
 
 def _score(run: PlannedRun) -> str:
-    metrics, settings = Metrics(run.job.folder).read(), written_settings(run.job.folder)
+    """What to say of a finished run: its last score."""
+    metrics = Metrics(run.job.folder).read()
+    settings = written_settings(run.job.folder)
     for tag in (literal(settings.get("train_rl.best_metric")), "train/episode_return"):
         if tag in metrics.diverged:
             return f"finished, but {tag} is not finite"
@@ -127,11 +157,15 @@ def _score(run: PlannedRun) -> str:
 
 
 def _near(own: Point, points: list[Point]) -> list[Point]:
-    """Enough to try every value. Each job of an array trying every point would be quadratic."""
+    """The points within one step of `own`, which between them hold every value.
+
+    If each job of an array tried every point, the work would be quadratic.
+    """
     return [point for point in points if _distance(point, own) <= 1]
 
 
 def _distance(one: Point, other: Point) -> int:
+    """The number of axes on which two points differ."""
     return sum(a is not b for a, b in zip(one.bindings, other.bindings, strict=True))
 
 
@@ -143,6 +177,7 @@ def _varied_settings(recipes: list[Recipe]) -> set[str]:
 
 
 def _without(point: Point, place: int) -> str:
+    """A point's text without one axis. It is equal for the points of a line along that axis."""
     return Point(point.bindings[:place] + point.bindings[place + 1 :]).text
 
 
@@ -159,7 +194,10 @@ def _check_each_matters_near(
     near: list[Recipe],
     built: Callable[[list[Point]], list[dict[str, str]]],
 ) -> None:
-    """Other points are built only for a grid that shows no effect, and only until it shows one."""
+    """Refuse an axis without effect, for one job of an array.
+
+    Other points are built only for an axis that shows no effect, and only until it shows one.
+    """
 
     def differ(configs: list[dict[str, str]]) -> bool:
         return any(config != configs[0] for config in configs)
@@ -178,6 +216,7 @@ def _check_each_matters_near(
 def _check_each_matters(
     axes: Sequence[Axis], points: list[Point], settings: list[dict[str, str]]
 ) -> None:
+    """Refuse an axis whose values all give the same run. `settings` are those of each point."""
     configs = [frozenset(each.items()) for each in settings]
     for place, axis in enumerate(axes):
         others = [_without(p, place) for p in points]

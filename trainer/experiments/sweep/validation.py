@@ -8,7 +8,7 @@ from absl import logging
 
 from trainer.config.statements import Binding, Statements
 from trainer.errors import ConfigError, RunError
-from trainer.experiments.jobs.job import REFUSED, Description, Job, Rehearsal
+from trainer.experiments.jobs.job import DONE, REFUSED, Description, Job, Rehearsal
 from trainer.experiments.jobs.scheduler import Scheduler
 from trainer.experiments.sweep.grid import Point
 from trainer.system.progress import say
@@ -18,6 +18,7 @@ _DUMP = "train_rl.trajectory_dump_dir"
 
 
 def on_threads(count: int) -> Binding:
+    """The binding that gives a run this many threads."""
     return Binding("", "train_rl", "num_threads", count, "--num_threads")
 
 
@@ -29,20 +30,20 @@ class Recipe(NamedTuple):
     description: Description
 
     def job(self, folder: Path, seed: int, threads: int, *bindings: Binding) -> Job:
-        """`threads` is what the run is expected to take, and sets nothing."""
+        """The job that trains one seed. `threads` is an expectation, and sets nothing."""
         seeding = Binding("", "train_rl", "seed", seed, "--seeds")
         statements = self.statements.followed_by(*bindings, seeding)
         return Job(folder.name, "train", statements, folder, threads)
 
 
 def describe(scheduler: Scheduler, base: Statements, points: Sequence[Point]) -> list[Recipe]:
+    """Apply the config of each point, in a process of its own. A mistake in any is raised."""
     if len(points) >= _MANY_POINTS:
         say(f"Checking {len(points):,} configs.")
     configs = [base.followed_by(*point.bindings) for point in points]
+    descriptions = _try(scheduler, "describe", configs, points, Path())
     recipes = []
-    for point, statements, found in zip(
-        points, configs, _try(scheduler, "describe", configs, points, Path()), strict=True
-    ):
+    for point, statements, found in zip(points, configs, descriptions, strict=True):
         if found.settings.get(_DUMP, "None") != "None":
             raise ConfigError(
                 f"Runs cannot share one {_DUMP}. Record each afterwards with `evaluate`."
@@ -56,13 +57,29 @@ def describe(scheduler: Scheduler, base: Statements, points: Sequence[Point]) ->
 def rehearse(
     scheduler: Scheduler, recipes: Sequence[Recipe], folder: Path, warn: bool = True
 ) -> list[Rehearsal]:
-    configs, points = [r.statements for r in recipes], [r.point for r in recipes]
+    """Build each recipe's run, without training it. `warn` is about bindings without effect."""
+    configs = [recipe.statements for recipe in recipes]
+    points = [recipe.point for recipe in recipes]
     found = _try(scheduler, "rehearse", configs, points, folder)
-    if warn and (built := [rehearsal for rehearsal in found if rehearsal]):
-        unused = [name for name in built[0].unused if all(name in one.unused for one in built)]
-        if unused := [name for name in unused if name != "RayVecEnv.address"]:  # --ray_address
-            logging.warning("These bindings have no effect on these runs: %s.", ", ".join(unused))
-    return [one or Rehearsal(r.description) for one, r in zip(found, recipes, strict=True)]
+    if warn:
+        _warn_of_unused([rehearsal for rehearsal in found if rehearsal])
+    return [
+        rehearsal or Rehearsal(recipe.description)
+        for rehearsal, recipe in zip(found, recipes, strict=True)
+    ]
+
+
+def _warn_of_unused(rehearsals: list[Rehearsal]) -> None:
+    if not rehearsals:
+        return
+    unused = [
+        name
+        for name in rehearsals[0].unused
+        if all(name in rehearsal.unused for rehearsal in rehearsals)
+        and name != "RayVecEnv.address"  # which --ray_address binds
+    ]
+    if unused:
+        logging.warning("These bindings have no effect on these runs: %s.", ", ".join(unused))
 
 
 def _try(
@@ -72,14 +89,19 @@ def _try(
     points: Sequence[Point],
     folder: Path,
 ) -> list[Any]:
-    """An environment that crashes while it is built is no mistake in the config: its runs fail."""
+    """Perform a task on each config, and return the results in order.
+
+    A run that crashes while it is built gives None. That is no mistake in the config, so the run is
+    left to fail in its turn.
+    """
     found: list[Any] = [None] * len(configs)
     trying = (Job(str(number), task, config, folder) for number, config in enumerate(configs))
     for job, outcome in scheduler.each(trying):
-        if outcome.status == REFUSED or (outcome.status and task == "describe"):
+        if outcome.status == REFUSED or (outcome.status != DONE and task == "describe"):
             scheduler.stop_all()
-            text = points[int(job.name)].text
-            kind = ConfigError if outcome.status == REFUSED else RunError
-            raise kind(outcome.message + f"\nThat is with {text}. No run was started." * bool(text))
+            message = outcome.message
+            if text := points[int(job.name)].text:
+                message += f"\nThat is with {text}. No run was started."
+            raise ConfigError(message) if outcome.status == REFUSED else RunError(message)
         found[int(job.name)] = outcome.value
     return found

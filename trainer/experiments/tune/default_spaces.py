@@ -52,11 +52,14 @@ _SPACES: dict[str, dict[str, Any]] = {
 
 
 def default_space(found: Description, total_steps: int, pinned: Collection[str]) -> dict[str, Any]:
-    """`pinned` names the settings to leave alone."""
-    settings, space = found.settings, dict[str, Any]()
+    """The space for a config's algorithm and bonus. `pinned` names the settings to leave alone."""
+    settings = found.settings
+    space: dict[str, Any] = {}
     for role, classes in found.classes.items():
         owner = settings[f"train_rl.{role}"].removeprefix("@")
-        merged = {k: v for name in reversed(classes) for k, v in _SPACES.get(name, {}).items()}
+        merged: dict[str, Any] = {}
+        for base in reversed(classes):
+            merged |= _SPACES.get(base, {})
         if merged.get("n_steps"):
             merged["n_steps"] = _rollouts_that_fit(merged["n_steps"], settings, total_steps)
         if literal(settings.get(f"{owner}.bc_alpha")):  # TD3 offline, where it does not explore
@@ -78,7 +81,10 @@ def default_space(found: Description, total_steps: int, pinned: Collection[str])
 
 
 def _rollouts_that_fit(choices: list[int], settings: dict[str, str], total_steps: int) -> list[int]:
-    """A rollout longer than an epoch would give its trial more steps, or fewer evaluations."""
+    """The choices of `n_steps` that fit in an epoch, if there are at least two.
+
+    A longer rollout would give its trial more steps, or fewer evaluations.
+    """
     room = min(literal(settings["train_rl.steps_per_epoch"]), total_steps)
     fitting = [n for n in choices if n * literal(settings["train_rl.n_envs"]) <= room]
     return fitting if len(fitting) > 1 else []

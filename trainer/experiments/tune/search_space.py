@@ -11,13 +11,15 @@ from trainer.errors import ConfigError
 from trainer.experiments.sweep import grid
 
 _KINDS = ("uniform", "log", "int", "log_int")
-_FORMS = "a list of choices, or a range such as ('log', 1e-5, 1e-2); the kinds are " + ", ".join(
-    _KINDS
+_FORMS = (
+    f"a list of choices, or a range such as ('log', 1e-5, 1e-2); the kinds are {', '.join(_KINDS)}"
 )
 
 
 @dataclasses.dataclass
 class TuneSettings:
+    """The `tune.…` settings of a gin file."""
+
     space: dict | None = None
     prune: bool = True
     startup_trials: Count = 5
@@ -37,18 +39,20 @@ class Dimension(NamedTuple):
         return as_text(list(self.values) if self.kind == "choice" else (self.kind, *self.values))
 
     def bound_to(self, drawn: Any) -> Binding:
-        """A choice is drawn as its text, which a study can store whatever the value is."""
+        """The binding of a drawn value. A choice is drawn as its text, which a study can store."""
         if self.kind == "choice":
             drawn = next(value for value in self.values if as_text(value) == drawn)
         return self.setting._replace(value=drawn)
 
     def samples(self) -> list[Binding]:
-        """Every choice, or both ends."""
+        """A binding for every choice, or for both ends."""
         return [self.setting._replace(value=value) for value in self.values]
 
 
 def read_settings(bindings: Sequence[Binding]) -> TuneSettings:
-    make, given = checked(TuneSettings, "tune"), {}
+    """The settings that `tune.…` bindings give. They are checked one by one, to name the line."""
+    make = checked(TuneSettings, "tune")
+    given = {}
     for binding in bindings:
         given[binding.parameter] = binding.value
         try:
@@ -62,12 +66,14 @@ def read_settings(bindings: Sequence[Binding]) -> TuneSettings:
 
 
 def read_space(space: dict[Any, Any], where: str) -> list[Dimension]:
+    """The dimensions of a `tune.space`, which was bound at `where`."""
     if not space:
         raise ConfigError("tune.space is empty. Leave it out to search the default space.")
     return [_dimension(_setting(name, where), values) for name, values in space.items()]
 
 
 def space_text(space: Sequence[Dimension]) -> str:
+    """The space as a gin binding, for users to copy."""
     lines = (f"    {dimension.setting.name!r}: {dimension.text},\n" for dimension in space)
     return "tune.space = {\n" + "".join(lines) + "}"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.storages import JournalStorage, journal
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
@@ -26,7 +27,7 @@ _DRAWS = 10  # from each sampler, in search of parameters that are new
 
 
 class Study:
-    """`identity` is what must not change while the study lasts."""
+    """The trials of one search. `identity` is what must not change while it lasts."""
 
     def __init__(
         self,
@@ -38,7 +39,8 @@ class Study:
         maximize: bool,
     ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._settings, self._seed = settings, seed
+        self._settings = settings
+        self._seed = seed
         self._distributions = {d.setting.name: _distribution(d) for d in space}
         self._direction = StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
         if not (folder / STUDY_FILE).exists() and any(folder.glob("*/trial=*")):
@@ -81,9 +83,10 @@ class Study:
     def ask(self) -> FrozenTrial | None:
         """A new trial, stored in one write with its parameters. None once all have been tried."""
         tried = [trial.params for trial in self.trials()]
-        if (params := next((p for p in self._proposals() if p not in tried), None)) is None:
-            return None
-        return self._add(params)
+        for params in self._proposals():
+            if params not in tried:
+                return self._add(params)
+        return None
 
     def _add(self, params: dict[str, Any]) -> FrozenTrial:
         self._study.add_trial(
@@ -97,11 +100,13 @@ class Study:
         """Take all of a trial's (share of the run, value) so far. Returns whether to prune it."""
         key = self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
         done = self._storage.get_trial(key).last_step or 0
-        trial, prune = optuna.trial.Trial(self._study, key), False
+        trial = optuna.trial.Trial(self._study, key)
+        prune = False
         for share, value in points:
             # By rungs, because trials with other rollouts evaluate at slightly other steps.
             for rung in range(done + 1, min(int(share * RUNGS + 1e-9), RUNGS) + 1):
-                trial.report(value, done := rung)
+                trial.report(value, rung)
+                done = rung
                 prune = self._settings.prune and rung < RUNGS and trial.should_prune()
         return prune
 
@@ -115,13 +120,19 @@ class Study:
         self._study.tell(number, state=TrialState.FAIL)
 
     def counts(self) -> str:
-        states = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
-        states["failed"] = TrialState.FAIL
+        states = {
+            "complete": TrialState.COMPLETE,
+            "pruned": TrialState.PRUNED,
+            "failed": TrialState.FAIL,
+        }
         found = [trial.state for trial in self.latest()]
         return ", ".join(f"{found.count(state)} {word}" for word, state in states.items())
 
     def _proposals(self) -> Iterator[dict[str, Any]]:
-        """A study does not store its sampler, so each draw has a seed of its own."""
+        """Parameters to try: the sampler's, then random ones, then every combination in turn.
+
+        A study does not store its sampler, so each draw has a seed of its own.
+        """
         trials = self.trials()
         for draw in range(2 * _DRAWS):
             seed = derive_seed(self._seed, len(trials), draw)
@@ -139,8 +150,9 @@ class Study:
             yield dict(zip(self._distributions, values, strict=True))
 
 
-def _distribution(dimension: Dimension) -> Any:
-    kinds, log = optuna.distributions, "log" in dimension.kind
+def _distribution(dimension: Dimension) -> BaseDistribution:
+    kinds = optuna.distributions
+    log = "log" in dimension.kind
     if dimension.kind == "choice":
         return kinds.CategoricalDistribution([as_text(value) for value in dimension.values])
     low, high = dimension.values
@@ -149,8 +161,8 @@ def _distribution(dimension: Dimension) -> Any:
     return kinds.FloatDistribution(low, high, log)
 
 
-def _rounded(value: Any, distribution: Any) -> Any:
-    """To three digits, or more in a narrow range, so that people can read and quote it."""
+def _rounded(value: Any, distribution: BaseDistribution) -> Any:
+    """A float in three digits, or more in a narrow range, so that people can quote it."""
     if not isinstance(distribution, optuna.distributions.FloatDistribution):
         return value
     low, high = distribution.low, distribution.high
@@ -158,7 +170,8 @@ def _rounded(value: Any, distribution: Any) -> Any:
     return min(max(float(f"{value:.{digits}g}"), low), high)
 
 
-def _options(distribution: Any, most: int) -> Sequence[Any]:
+def _options(distribution: BaseDistribution, most: int) -> Sequence[Any]:
+    """The values of a distribution that can be listed, and of integers at most `most`."""
     if isinstance(distribution, optuna.distributions.IntDistribution):
         return range(distribution.low, distribution.high + 1)[:most]
     return getattr(distribution, "choices", ())
@@ -169,7 +182,7 @@ def _mean(values: list[float]) -> float:
 
 
 def _open_journal(path: Path) -> JournalStorage:
-    """A kill may have left Optuna's lock, or half a line."""
+    """The study's storage, rid of what a kill may have left: Optuna's lock, or half a line."""
     Path(f"{path}.lock").unlink(missing_ok=True)
     try:
         data = path.read_bytes() if path.exists() else b""
@@ -184,14 +197,16 @@ def _open_journal(path: Path) -> JournalStorage:
 
 
 def _check_fit(stored: dict[str, Any], identity: dict[str, str], folder: Path) -> None:
+    """Refuse a stored study that was made for other settings."""
     if stored.get("format_version") != FORMAT_VERSION:
         raise ConfigError(f"The study in {folder} is not one that this release can resume.")
     old = stored["for"]
-    if differences := [
-        f"{name} = {identity.get(name, 'unset')} (was {old.get(name, 'unset')})"
+    differences = [
+        f"{name} = {identity.get(name, 'unset')} (was {old[name]})"
         for name in sorted(old)  # A setting may be new in this release.
         if old[name] != identity.get(name)
-    ]:
+    ]
+    if differences:
         raise ConfigError(
             f"{folder} holds a study that this config does not fit. Nothing was changed.\n  "
             + "\n  ".join(differences)

@@ -6,7 +6,7 @@ import shlex
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from trainer.config.statements import Statements
 from trainer.envs.suites import explaining_missing_extras
@@ -24,12 +24,15 @@ from trainer.storage.archives import write_atomically
 from trainer.storage.folder import CONFIG_FILE, CONFIG_HEADER, locked
 from trainer.system.progress import say
 
+if TYPE_CHECKING:  # Optuna is an extra.
+    from optuna.trial import FrozenTrial
+
 BEST_FILE = "best.gin"
 _THREADS = "train_rl.num_threads"
 
 
 def tune(machines: Machines, statements: Statements, folder: Path, trials: int) -> None:
-    """`trials` counts those that the study has already."""
+    """Run or resume the study in `folder`. `trials` includes those that it has already."""
     if not 1 <= trials <= grid.MAX_RUNS:
         raise ConfigError(f"--trials must be from 1 to {grid.MAX_RUNS:,}, not {trials:,}.")
     with explaining_missing_extras():
@@ -41,30 +44,44 @@ def tune(machines: Machines, statements: Statements, folder: Path, trials: int) 
         tuner.choose()
 
 
+class _Score(NamedTuple):
+    """A config's result on the fresh seeds. It compares by `last`, and then by `overall`."""
+
+    last: float  # the mean of the runs' last values
+    overall: float  # the mean of all their values, which favours the faster learner
+
+
 class _Tuner:
-    """The constructor checks everything, and writes nothing."""
+    """One `tune` command. The constructor checks everything, and writes nothing."""
 
     def __init__(self, machines: Machines, statements: Statements, folder: Path) -> None:
-        self._folder, self._options = folder, search_space.read_settings(statements.tuning)
-        self._here, self._given = machines.here, statements
-        if given := self._options.space:
+        self._folder = folder
+        self._options = search_space.read_settings(statements.tuning)
+        self._here = machines.here
+        self._given = statements
+        given = self._options.space
+        if given:
             where = [b.where for b in statements.tuning if b.parameter == "space"][-1]
             self._space = search_space.read_space(given, where)
             statements = grid.with_references_of([d.samples() for d in self._space], statements)
         (self._base,) = validation.describe(machines.here, statements, [Point(())])
         settings = self._base.description.settings
-        self._seed, self._metric = int(settings[SEED]), literal(settings["train_rl.best_metric"])
+        self._seed = int(settings[SEED])
+        self._metric = literal(settings["train_rl.best_metric"])
         self._maximize = literal(settings["train_rl.best_mode"]) == "max"
         if self._metric.startswith("eval/") and settings.get("train_rl.eval_every") == "0":
             raise ConfigError(
                 f"tune compares trials by {self._metric}, but train_rl.eval_every = 0 turns "
                 "evaluation off."
             )
-        points = [Point((b,)) for d in self._space for b in d.samples()] if given else []
+        points = []
+        if given:
+            points = [Point((one,)) for dimension in self._space for one in dimension.samples()]
         recipes = validation.describe(machines.here, self._base.statements, points)
         self._scheduler = machines.for_runs([self._base, *recipes])
         found, *others = validation.rehearse(self._scheduler, [self._base, *recipes], folder)
-        self._length, self._settings = found.total_steps or 1, found.description.settings
+        self._length = found.total_steps or 1
+        self._settings = found.description.settings
         if given:
             self._check_each_matters([other.description.settings for other in others])
         else:
@@ -73,6 +90,8 @@ class _Tuner:
             self._space = search_space.read_space(default, "the default tune.space")
         self._threads = literal(settings[_THREADS]) or 1
         self._failed: list[tuple[Job, Outcome]] = []
+        self._n_reported: dict[str, int] = {}  # by job, the values that the study has seen
+        self._pruned: set[str] = set()
 
     def open_study(self) -> None:
         from trainer.experiments.tune.study import Study
@@ -86,41 +105,40 @@ class _Tuner:
         )
 
     def search(self, count: int) -> None:
-        study, scheduler = self._study, self._scheduler
-        waiting, earlier = study.reopen(), len(study.latest())
-        new = max(count - earlier, 0)
+        """Run trials until the study has `count`, the interrupted and the failed ones first."""
+        study = self._study
+        scheduler = self._scheduler
+        reopened = study.reopen()
+        earlier = len(study.latest())
+        n_new = max(count - earlier, 0)
         goal = f"{'highest' if self._maximize else 'lowest'} {self._metric}"
-        resumed = f" The study has {earlier} trials already." * bool(earlier)
-        say(
-            f"Tuning for the {goal} in {self._folder}.{resumed}\n"
-            + search_space.space_text(self._space)
-        )
-        running: dict[str, Any] = {}  # trials, by their jobs' names
-        reported: dict[str, int] = {}
-        pruned: set[str] = set()
-        lengths = [self._length] * (len(waiting) + new)
+        resumed = f" The study has {earlier} trials already." if earlier else ""
+        say(f"Tuning for the {goal} in {self._folder}.{resumed}")
+        say(search_space.space_text(self._space))
+
+        running: dict[str, FrozenTrial] = {}  # by their jobs' names
+        lengths = [self._length] * (len(reopened) + n_new)
         with contextlib.closing(Display(lengths, "trials")) as display:
-            while waiting or new or scheduler.is_busy:
+            while reopened or n_new or scheduler.is_busy:
                 # A trial is drawn only when it can start, so that it learns from all before it.
-                while (waiting or new) and scheduler.has_room(self._threads):
-                    new -= not waiting
-                    if not (trial := waiting.pop(0) if waiting else study.ask()):
+                while (reopened or n_new) and scheduler.has_room(self._threads):
+                    if reopened:
+                        trial = reopened.pop(0)
+                    elif new_trial := study.ask():
+                        trial = new_trial
+                        n_new -= 1
+                    else:
                         say("Every combination in the space has been tried.")
-                        new = 0
+                        n_new = 0
                         break
                     job = self._job(trial, self._seed, self._folder / "trials")
                     running[job.name] = trial
                     scheduler.submit(job)
                 for job, outcome in scheduler.step():
-                    result = self._conclude(running.pop(job.name), job, outcome, job.name in pruned)
+                    result = self._conclude(running.pop(job.name), job, outcome)
                     display.end(job, self._length, outcome, result)
                 for name, job in scheduler.running.items():
-                    shares = self._shares(display.follow(job, self._length))
-                    if len(shares) > reported.get(name, 0) and name not in pruned:
-                        reported[name] = len(shares)
-                        if study.report(running[name].number, shares):
-                            pruned.add(name)
-                            scheduler.pool.stop(name)
+                    self._prune_if_behind(running[name], job, display.follow(job, self._length))
                 display.refresh()
         say(f"Trials: {study.counts()}.")
         if not study.ranked():
@@ -131,7 +149,10 @@ class _Tuner:
             )
 
     def choose(self) -> None:
-        """The best of many noisy scores is partly luck, so only fresh seeds decide."""
+        """Train the best trials on fresh seeds, and write the winner's config.
+
+        The best of many noisy scores is partly luck, so only the fresh seeds decide.
+        """
         finalists = self._study.ranked()[: self._options.finalists]
         seeds = range(self._seed + 1, self._seed + 1 + self._options.final_seeds)
         say(f"Running the best {len(finalists)} again on seeds {', '.join(map(str, seeds))}.")
@@ -141,20 +162,23 @@ class _Tuner:
         start = self._starting_jobs(seeds)
         runs = [PlannedRun(job, None, self._length) for group in (*repeats, start) for job in group]
         failed = train_all(self._scheduler, runs)
-        lost, scored = {job.name for job, _ in failed}, []
+        lost = {job.name for job, _ in failed}
+        scored = []
         for trial, group in zip(finalists, repeats, strict=True):
             heading = f"trial {trial.number}: {figure(trial.values[0])} in the search"
-            if not (score := self._score(group, lost)):
+            score = self._score(group, lost)
+            if score is None:
                 say(f"{heading}, and left out because it failed on a fresh seed")
                 continue
-            say(f"{heading}, {figure(score[0])} on the fresh seeds")
+            say(f"{heading}, {figure(score.last)} on the fresh seeds")
             scored.append((score, trial, group[0].folder))
         if not scored:
             told = failures(failed, len(runs)) if failed else ""
             raise RunError(f"No finalist finished every fresh seed. {told}")
-        (mean, _), trial, folder = (max if self._maximize else min)(scored, key=lambda s: s[0])
-        note = f"{self._metric} {figure(mean)}, the mean of {len(seeds)} fresh seeds"
-        verdict = self._verdict(mean, self._score(start, lost))
+        best_of = max if self._maximize else min
+        score, trial, folder = best_of(scored, key=lambda entry: entry[0])
+        note = f"{self._metric} {figure(score.last)}, the mean of {len(seeds)} fresh seeds"
+        verdict = self._verdict(score.last, self._score(start, lost))
         heading = f"# Chosen by `tune`: trial {trial.number}, with {note}.\n# {verdict}\n"
         self._write_best(folder, heading)
         path = shlex.quote(str(self._folder / BEST_FILE))
@@ -163,46 +187,68 @@ class _Tuner:
         say(f"Train it with: rl-trainer --config_file={path}")
 
     def _starting_jobs(self, seeds: Sequence[int]) -> list[Job]:
-        """The user's own config. `_base` may also hold references from the space."""
+        """The jobs of the user's own config, without the references that the space adds."""
         try:
             (start,) = validation.describe(self._here, self._given, [Point(())])
         except ConfigError:  # It binds a scope that only the space uses.
             return []
-        finals, threads = self._folder / "finals", validation.on_threads(self._threads)
+        finals = self._folder / "finals"
+        threads = validation.on_threads(self._threads)
         return [start.job(finals / f"start,seed={s}", s, self._threads, threads) for s in seeds]
 
-    def _score(self, group: list[Job], lost: set[str]) -> tuple[float, float] | None:
-        """The mean of the last values, and that of all values. None if any run failed."""
+    def _score(self, group: list[Job], lost: set[str]) -> _Score | None:
+        """The score of one config's jobs, or None if any of them failed."""
         logs = [Metrics(job.folder).read() for job in group if job.name not in lost]
         series = [log.series(self._metric) for log in logs if self._metric not in log.diverged]
         if not group or len(series) < len(group) or not all(series):
             return None
-        speed = statistics.fmean(value for points in series for _, value in points)
-        return statistics.fmean(points[-1][1] for points in series), speed
+        return _Score(
+            last=statistics.fmean(points[-1][1] for points in series),
+            overall=statistics.fmean(value for points in series for _, value in points),
+        )
 
-    def _verdict(self, best: float, start: tuple[float, float] | None) -> str:
+    def _verdict(self, best: float, start: _Score | None) -> str:
         if not start:
             return "The starting config did not run on every fresh seed, so it is not compared."
-        gain = (best - start[0]) * (1 if self._maximize else -1)
-        word = "better than" if gain > 0 else "WORSE than" if gain < 0 else "level with"
-        return f"That is {word} the starting config, which has {figure(start[0])} on those seeds."
+        gain = best - start.last if self._maximize else start.last - best
+        if gain > 0:
+            word = "better than"
+        elif gain < 0:
+            word = "WORSE than"
+        else:
+            word = "level with"
+        return f"That is {word} the starting config, which has {figure(start.last)} on those seeds."
 
-    def _point(self, trial: Any) -> Point:
+    def _point(self, trial: "FrozenTrial") -> Point:
         return Point(tuple(d.bound_to(trial.params[d.setting.name]) for d in self._space))
 
-    def _job(self, trial: Any, seed: int, parent: Path) -> Job:
+    def _job(self, trial: "FrozenTrial", seed: int, parent: Path) -> Job:
         name = f"trial={trial.number:04d},seed={seed}"
         bindings = validation.on_threads(self._threads), *self._point(trial).bindings
         return self._base.job(parent / name, seed, self._threads, *bindings)
 
     def _shares(self, metrics: Metrics) -> list[tuple[float, float]]:
+        """Each value of the metric, after the share of the run at which it was logged."""
         return [(steps / self._length, value) for steps, value in metrics.series(self._metric)]
 
-    def _conclude(self, trial: Any, job: Job, outcome: Outcome, pruned: bool) -> str:
-        study, metrics = self._study, Metrics(job.folder).read()
-        shares, tried = self._shares(metrics), self._point(trial).text
+    def _prune_if_behind(self, trial: "FrozenTrial", job: Job, metrics: Metrics) -> None:
+        """Show the study a running trial's new values, and stop the trial if it says so."""
+        shares = self._shares(metrics)
+        if job.name in self._pruned or len(shares) <= self._n_reported.get(job.name, 0):
+            return
+        self._n_reported[job.name] = len(shares)
+        if self._study.report(trial.number, shares):
+            self._pruned.add(job.name)
+            self._scheduler.pool.stop(job.name)
+
+    def _conclude(self, trial: "FrozenTrial", job: Job, outcome: Outcome) -> str:
+        """Tell the study how a trial ended, and return that in words."""
+        study = self._study
+        metrics = Metrics(job.folder).read()
+        shares = self._shares(metrics)
+        tried = self._point(trial).text
         study.report(trial.number, shares)
-        if pruned and outcome.status == STOPPED:
+        if job.name in self._pruned and outcome.status == STOPPED:
             study.prune(trial.number)
             return f"pruned after {metrics.steps:,.0f} steps, with {tried}"
         if outcome.status == DONE and self._metric in metrics.diverged:
@@ -223,7 +269,7 @@ class _Tuner:
         return f"FAILED with {tried}. {cause(outcome)}"
 
     def _write_best(self, run: Path, heading: str) -> None:
-        """A finalist's own config.gin, with the seed and the threads that the user gave."""
+        """Write a finalist's config.gin, with the seed and the threads that the user gave."""
         text = (run / CONFIG_FILE).read_text("utf-8").removeprefix(CONFIG_HEADER)
         for name in {SEED, _THREADS} - {dimension.setting.name for dimension in self._space}:
             line = f"{name} = {self._settings[name]}"
@@ -231,7 +277,7 @@ class _Tuner:
         write_atomically(self._folder / BEST_FILE, (heading + text).encode())
 
     def _check_each_matters(self, configs: Sequence[dict[str, str]]) -> None:
-        """`configs` has one for each sample of each dimension, in order."""
+        """Refuse a dimension without effect. `configs` has one for each sample, in order."""
         if any("@" in dimension.text for dimension in self._space):
             return  # A setting may matter under one of those references only.
         remaining = iter(configs)
