@@ -13,7 +13,19 @@ from trainer.errors import ConfigError
 
 @gin.configurable(module="trainer", denylist=["env"])
 class Atari(gym.Wrapper):
-    """Random no-ops, frame skipping, 84×84 grey frames, stacking, FIRE to start, reward signs."""
+    """The wrapper for the standard Atari preprocessing of Mnih et al. (2015).
+
+    Add it with `train_rl.wrappers = [@Atari]`. It also presses FIRE in games that wait for it.
+    Reported returns stay the scores of whole games.
+
+    Args:
+        noop_max: A game starts with up to this many random no-ops.
+        frame_skip: The frames for which an action is held.
+        frame_stack: The number of recent frames in an observation.
+        screen_size: The side of a frame, which is grey and square.
+        terminal_on_life_loss: Whether a lost life ends the episode, while the game goes on.
+        clip_reward: Whether training sees only a reward's sign.
+    """
 
     @checked
     def __init__(
@@ -44,13 +56,16 @@ class _Lives(gym.Wrapper):
 
     def __init__(self, env: Any, ends_episode: bool) -> None:
         super().__init__(env)
-        self._ale, self._ends_episode = env.unwrapped.ale, ends_episode
+        self._ale = env.unwrapped.ale
+        self._ends_episode = ends_episode
         self._needs_fire = env.unwrapped.get_action_meanings()[1] == "FIRE"
-        self._lives, self._mid_game = 0, False
+        self._lives = 0
+        self._mid_game = False  # the last episode ended at a lost life
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        lost, self._lives = self._ale.lives() < self._lives, self._ale.lives()
+        lost = self._ale.lives() < self._lives
+        self._lives = self._ale.lives()
         self._mid_game = self._ends_episode and lost and not (terminated or truncated)
         return obs, reward, terminated or self._mid_game, truncated, info
 
@@ -59,5 +74,6 @@ class _Lives(gym.Wrapper):
             obs, info = self.env.reset(**kwargs)
         if self._mid_game or self._needs_fire:  # a game that ends here says so at its next step
             obs, *_, info = self.env.step(int(self._needs_fire))
-        self._lives, self._mid_game = self._ale.lives(), False
+        self._lives = self._ale.lives()
+        self._mid_game = False
         return obs, info

@@ -9,16 +9,9 @@ FROM_DATA = "from_data"  # marks the description of a spec that no environment g
 
 
 def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
-    """Shapes and kinds must agree. The bounds of observations need not."""
+    """How two specs differ in shapes and kinds. The bounds of observations do not count."""
     differences = []
-    sizes = [
-        [
-            (leaf.name, leaf.shape, leaf.counts if leaf.kind == "discrete" else 0)
-            for leaf in spec.observations
-        ]
-        for spec in (found, expected)
-    ]
-    if sizes[0] != sizes[1]:
+    if _observation_shapes(found) != _observation_shapes(expected):
         differences.append(
             f"observations are {found.observation_space}, not {expected.observation_space}"
         )
@@ -30,7 +23,10 @@ def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
 
 
 def data_differences(found: EnvSpec, from_data: EnvSpec) -> list[str]:
-    """Data shows neither the limits of a space, nor whether a single number has an axis."""
+    """How an environment's spec fails to fit one that was inferred from data.
+
+    Data shows neither the limits of a space, nor whether a single number has an axis.
+    """
     differences = []
     sizes = [
         {leaf.name: leaf.shape if leaf.size > 1 else () for leaf in spec.observations}
@@ -54,6 +50,14 @@ def data_differences(found: EnvSpec, from_data: EnvSpec) -> list[str]:
     if from_data.masked and not found.masked:
         differences.append("there are no action masks")
     return differences
+
+
+def _observation_shapes(spec: EnvSpec) -> list[tuple[str, tuple[int, ...], list[int] | None]]:
+    """Each leaf's name and shape, and for a discrete one the number of values of each entry."""
+    return [
+        (leaf.name, leaf.shape, leaf.counts if leaf.kind == "discrete" else None)
+        for leaf in spec.observations
+    ]
 
 
 def _lies_within(inner: Leaf, outer: Leaf) -> bool:

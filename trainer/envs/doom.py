@@ -24,14 +24,23 @@ def is_doom(env: Any) -> bool:
 @gin.configurable(module="trainer", denylist=["env"])
 @checked
 def Doom(env: Any, screen_size: Count = 84, frame_stack: Count = 4) -> gym.Env:
-    """The screen alone, as a stack of grey, square frames."""
+    """The wrapper that gives ViZDoom's screen alone, as a stack of grey, square frames.
+
+    Add it with `train_rl.wrappers = [@Doom]`. A timeout is reported as a truncation only.
+
+    Args:
+        screen_size: The side of a frame.
+        frame_stack: The number of recent frames in an observation.
+    """
     if not is_doom(env):
         raise ConfigError("The Doom wrapper needs a ViZDoom environment.", "train_rl.wrappers")
     return gym.wrappers.FrameStackObservation(_Screen(env, screen_size), frame_stack)
 
 
 class _Screen(gym.Wrapper):
-    """ViZDoom reports a timeout as a termination too, and ends on a black frame. Here it is only a
+    """The screen, grey and shrunk.
+
+    ViZDoom reports a timeout as a termination too, and ends on a black frame. Here it is only a
     truncation, on the last real frame, so that its value can be bootstrapped.
     """
 
@@ -40,7 +49,8 @@ class _Screen(gym.Wrapper):
 
         super().__init__(env)
         self.observation_space = gym.spaces.Box(0, 255, (size, size), np.uint8)
-        self._cv2, self._frame = cv2, np.zeros((size, size), np.uint8)
+        self._cv2 = cv2
+        self._frame = np.zeros((size, size), np.uint8)
 
     def reset(self, **kwargs: Any) -> Any:
         obs, info = self.env.reset(**kwargs)
@@ -59,8 +69,9 @@ class _Screen(gym.Wrapper):
 
 
 class OwnFolder(gym.Wrapper):
-    """Starts the engine in a temporary folder. It writes _vizdoom/ and _vizdoom.ini wherever it
-    starts, and no setting moves the first.
+    """The wrapper that starts the engine in a temporary folder.
+
+    It writes _vizdoom/ and _vizdoom.ini wherever it starts, and no setting moves the first.
     """
 
     def __init__(self, env: Any) -> None:
@@ -69,7 +80,8 @@ class OwnFolder(gym.Wrapper):
         self._folder = tempfile.TemporaryDirectory(prefix="vizdoom-", ignore_cleanup_errors=True)
         with _WORKING_FOLDER:
             for name in ("doom_scenario_path", "doom_game_path", "doom_config_path"):
-                if os.path.isfile(path := getattr(self._game, f"get_{name}")()):
+                path = getattr(self._game, f"get_{name}")()
+                if os.path.isfile(path):
                     getattr(self._game, f"set_{name}")(os.path.abspath(path))
 
     def reset(self, **kwargs: Any) -> Any:

@@ -22,18 +22,21 @@ Wrapper = tuple[Callable[..., Any], dict[str, Any]]
 
 
 class RawEpisode(gym.Wrapper):
-    """Sits under the user's wrappers and counts in the environment's own reward and steps.
+    """The wrapper under the user's, which counts the environment's own reward and steps.
 
-    It hands them copies of observations: an environment that reuses its array would otherwise
+    It hands the others copies of observations: an environment that reuses its array would otherwise
     fill a frame stack with one frame.
     """
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.reward, self.length, self.resets = 0.0, 0, 0
+        self.reward = 0.0
+        self.length = 0
+        self.resets = 0
 
     def reset(self, **kwargs: Any) -> Any:
-        self.reward, self.length = 0.0, 0
+        self.reward = 0.0
+        self.length = 0
         self.resets += 1
         return _with_own_observation(self.env.reset(**kwargs))
 
@@ -47,10 +50,13 @@ class RawEpisode(gym.Wrapper):
 def _with_own_observation(result: Any) -> Any:
     if not isinstance(result, tuple):
         return result
-    return result[0].copy() if type(result[0]) is np.ndarray else _own_copy(result[0]), *result[1:]
+    obs = result[0]
+    own = obs.copy() if type(obs) is np.ndarray else _own_copy(obs)
+    return own, *result[1:]
 
 
 def as_reward(reward: Any) -> float:
+    """A number, a NumPy scalar, or an array or tensor of one element, as a float."""
     return float(reward.item() if hasattr(reward, "item") else reward)
 
 
@@ -75,9 +81,10 @@ class EnvFactory:
         index_kwarg: str | None = None,
         first_index: int = 0,
     ) -> "EnvFactory":
-        modules: tuple[str, ...]
+        """The factory that `train_rl`'s settings describe. `env_class` wins over `env_name`."""
+        modules: tuple[str, ...] = ()
         if env_class is not None:
-            source, modules = convert(env_class, Reference, "train_rl.env_class"), ()
+            source = convert(env_class, Reference, "train_rl.env_class")
         elif env_name:
             source, modules = _registration(env_name)
         else:
@@ -102,6 +109,7 @@ class EnvFactory:
 
     @property
     def is_vector(self) -> bool:
+        """Whether it makes a Gymnasium vector environment."""
         source: Any = getattr(self.source, "func", self.source)  # through functools.partial
         if inspect.isclass(source):
             return issubclass(source, gym.vector.VectorEnv)
@@ -120,13 +128,15 @@ class EnvFactory:
         """Do the imports that building needs, and check the arguments."""
         for module in self.modules:
             import_module(module, "train_rl.env_name")
-        names = [*self.kwargs, *filter(None, [self.index_kwarg])]
+        names = list(self.kwargs)
+        if self.index_kwarg:
+            names.append(self.index_kwarg)
         if isinstance(self.source, Registration):
             names = [name for name in names if name not in inspect.signature(gym.make).parameters]
         with suites.explaining_missing_extras():
             _check_arguments(self._creator(), names, self.name, "train_rl.env_kwargs")
 
-    def configurable(self) -> Any:
+    def configurable(self) -> registry.Configurable | None:
         """Gin's entry for the environment's class, if it has one. Imports nothing new."""
         entry = getattr(self.source, "entry_point", None)
         if isinstance(entry, str) and entry.partition(":")[0] not in sys.modules:
@@ -138,7 +148,7 @@ class EnvFactory:
         return load_env_creator(creator) if isinstance(creator, str) else creator
 
     def arguments(self, index: int) -> dict[str, Any]:
-        """A copy for each environment, as a worker process would have."""
+        """The arguments of environment `index`: a copy, as a worker process would have."""
         number = {self.index_kwarg: self.first_index + index} if self.index_kwarg else {}
         return {name: _own_copy(value) for name, value in self.kwargs.items()} | number
 
@@ -169,13 +179,15 @@ def _own_copy(value: Any) -> Any:
 
 
 def _registration(env_name: str) -> tuple[Registration, tuple[str, ...]]:
+    """Gymnasium's entry for an id, and the modules that were imported to register it."""
     module, _, name = env_name.rpartition(":")
     if module:
         import_module(module, "train_rl.env_name")
     elif name not in gym.registry:
         module = suites.import_suite_of(name)
     versions = [found for found in gym.registry.values() if found.id.rpartition("-v")[0] == name]
-    if found := gym.registry.get(name) or max(versions, key=lambda r: r.version or 0, default=None):
+    latest = max(versions, key=lambda found: found.version or 0, default=None)
+    if found := gym.registry.get(name, latest):
         return found, (module,) if module else ()
     hint = suggestion(name, gym.registry)
     if module and hasattr(sys.modules[module], name):

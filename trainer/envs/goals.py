@@ -12,18 +12,20 @@ def judge_goals(
     find: Callable[[str], Any], achieved: np.ndarray, desired: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The rewards, and the terminations if the environment has `compute_terminated`."""
-    reward, terminated = find("compute_reward"), find("compute_terminated")
-    if reward is None:
+    compute_reward = find("compute_reward")
+    compute_terminated = find("compute_terminated")
+    if compute_reward is None:
         raise ConfigError(
             "Hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info)."
         )
-    return _for_batch(reward, achieved, desired), terminated and _for_batch(
-        terminated, achieved, desired
-    )
+    rewards = _for_batch(compute_reward, achieved, desired)
+    if compute_terminated is None:
+        return rewards, None
+    return rewards, _for_batch(compute_terminated, achieved, desired)
 
 
 def _for_batch(fn: Callable[..., Any], achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-    """The convention is that `fn` takes batches. Many take only one pair."""
+    """Call `fn` on a batch, as is the convention, or else on one pair at a time."""
     infos = np.array([{}] * len(achieved))
     try:
         together = np.asarray(fn(achieved, desired, infos))

@@ -12,14 +12,17 @@ class Journal:
     """Actions as raw bytes, and between them the rare events: seeded resets and saved states."""
 
     def __init__(self, action_shape: tuple[int, ...], action_type: np.dtype) -> None:
-        self._shape, self._type = action_shape, action_type
+        self._shape = action_shape
+        self._type = action_type
         self._action_bytes = np.empty(action_shape, action_type).nbytes
         self._actions = bytearray()
         self._events: list[tuple[int, str, Any]] = []  # after how many actions; kind; its data
         self.is_whole = True
 
     def clear(self) -> None:
-        self._actions, self._events, self.is_whole = bytearray(), [], True
+        self._actions = bytearray()
+        self._events = []
+        self.is_whole = True
 
     def add_action(self, action: bytes) -> None:
         self._actions += action
@@ -47,5 +50,6 @@ class Journal:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._actions, self._events = bytearray(state["actions"]), list(state["events"])
+        self._actions = bytearray(state["actions"])
+        self._events = list(state["events"])
         self.is_whole = state["whole"]

@@ -7,7 +7,10 @@ import gymnasium as gym
 
 
 class Layers(list[Any]):
-    """Outermost first. Wrappers do not forward attributes, so each layer is asked in turn."""
+    """An environment's wrappers, outermost first, and then the environment.
+
+    Wrappers do not forward attributes, so each layer is asked in turn.
+    """
 
     def __init__(self, env: Any) -> None:
         super().__init__([env])

@@ -25,8 +25,18 @@ _COLORS = {
 
 @gin.configurable(module="trainer")
 class Maze(gym.Env):
-    """The observation is the row and the column, each one-hot. The actions are up, down, left and
-    right. A noisy TV adds random bits, which a fifth action draws again.
+    """A maze of rooms with one reward, at the goal: a test of exploration.
+
+    The observation is the row and the column, each one-hot. The actions are up, down, left and
+    right. The class has no time limit; the id 'trainer/Maze-v0' has one of 150 steps.
+
+    Args:
+        layout: The maze as text or rows: '#' wall, '.' floor, one 'S' and one 'G'. None is the
+            standard nine rooms.
+        layout_seed: A seed from which to generate nine rooms with other doors, start and goal.
+        dead_ends: With `layout_seed`, whether at least one room lies off the route.
+        noisy_tv: Whether to add random bits to the observation, and an action that draws them.
+        render_mode: 'rgb_array' for an image, or 'ansi' for text.
     """
 
     metadata = {"render_modes": ["rgb_array", "ansi"], "render_fps": 15}  # noqa: RUF012
@@ -48,10 +58,16 @@ class Maze(gym.Env):
             self.layout = generate(layout_seed, dead_ends)
         else:
             raise ConfigError("Give Maze a layout or a layout_seed, not both.", "Maze.layout_seed")
-        self.render_mode, self.cell = render_mode, self.layout.start
-        self._noisy_tv, (self._height, width) = noisy_tv, self.layout.shape
-        self._without_cell = np.zeros(self._height + width + TV_BITS * noisy_tv, np.int8)
-        self._n_actions = len(MOVES) + noisy_tv
+        self.render_mode = render_mode
+        self.cell = self.layout.start
+        self._noisy_tv = noisy_tv
+        self._height, width = self.layout.shape
+        size = self._height + width
+        self._n_actions = len(MOVES)
+        if noisy_tv:
+            size += TV_BITS
+            self._n_actions += 1
+        self._without_cell = np.zeros(size, np.int8)  # an observation with no cell marked
         self.observation_space = gym.spaces.MultiBinary(len(self._without_cell))
         self.action_space = gym.spaces.Discrete(self._n_actions)
 
@@ -71,7 +87,8 @@ class Maze(gym.Env):
         else:
             self.cell = self.layout.neighbours[self.cell][action]
         arrived = self.cell == self.layout.goal
-        return self._observe(), GOAL_REWARD * arrived, arrived, False, {"is_success": arrived}
+        reward = GOAL_REWARD if arrived else 0.0
+        return self._observe(), reward, arrived, False, {"is_success": arrived}
 
     def render(self) -> Any:
         if self.render_mode is None:
@@ -80,7 +97,9 @@ class Maze(gym.Env):
         grid[self.cell[0]][self.cell[1]] = "A"
         bits = self._without_cell[-TV_BITS:]
         if self.render_mode == "ansi":
-            return "\n".join(map("".join, grid + [list(map(str, bits))] * self._noisy_tv)) + "\n"
+            if self._noisy_tv:
+                grid.append([str(bit) for bit in bits])
+            return "".join("".join(row) + "\n" for row in grid)
         cells = np.array([[_COLORS[mark] for mark in row] for row in grid], np.uint8)
         frame = cells.repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)
         if self._noisy_tv:  # a strip along the bottom

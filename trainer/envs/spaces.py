@@ -51,6 +51,7 @@ class Leaf:
 
 
 def leaves_of(space: Any, root: str) -> list[Leaf]:
+    """The arrays inside a space, in its order, with names that start with `root`."""
     found: dict[str, Leaf] = {}
     for path, part in _walk(space, ()):
         name = ".".join([root, *map(str, path)])
@@ -121,6 +122,7 @@ def describe(space: Any, where: str) -> Any:
 
 
 def rebuild(description: Any) -> Any:
+    """The space of a description from `describe`."""
     ((kind, fields),) = description.items()
     if kind == "Dict":
         pairs: Any = [(tuple(k) if isinstance(k, list) else k, rebuild(part)) for k, part in fields]

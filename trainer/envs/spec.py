@@ -18,7 +18,9 @@ def take(obs: Obs, rows: np.ndarray) -> Obs:
 
 
 class EnvSpec:
-    """An action crosses the trainer *packed*: a Discrete one as an index from 0, any other as one
+    """An environment's spaces, as leaves. `description` is the plain data that rebuilds it.
+
+    An action crosses the trainer *packed*: a Discrete one as an index from 0, any other as one
     float32 vector of its leaves' entries, the discrete ones again counted from 0.
     """
 
@@ -41,10 +43,9 @@ class EnvSpec:
 
     @classmethod
     def of(cls, observation_space: Any, action_space: Any, stacked: bool = False) -> "EnvSpec":
-        observation, action = (
-            describe(observation_space, "observation"),
-            describe(action_space, "action"),
-        )
+        """The spec of these spaces, without masks."""
+        observation = describe(observation_space, "observation")
+        action = describe(action_space, "action")
         return cls(
             {"observation": observation, "action": action, "masked": False, "stacked": stacked}
         )
@@ -53,17 +54,22 @@ class EnvSpec:
         return EnvSpec(self.description | {"masked": masked})
 
     def observation_layout(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        """The shape and dtype of each leaf of one observation, with the mask if there is one."""
         layout = {leaf.name: (leaf.shape, leaf.dtype) for leaf in self.observations}
-        return layout | ({MASK: ((sum(self.choices),), np.dtype(bool))} if self.masked else {})
+        if self.masked:
+            layout[MASK] = (sum(self.choices),), np.dtype(bool)
+        return layout
 
     def action_layout(self) -> tuple[tuple[int, ...], np.dtype]:
+        """The shape and dtype of one packed action."""
         if self.is_discrete:
             return (), np.dtype(np.int64)
         return (self.action_size,), np.dtype(np.float32)
 
     def unpack_leaves(self, packed: np.ndarray) -> list[np.ndarray]:
         """A new [env, ...] array for each action leaf, inside its space and in its dtype."""
-        unpacked, start = [], 0
+        unpacked = []
+        start = 0
         for leaf in self.actions:
             part = packed if len(self.actions) == 1 else packed[:, start : start + leaf.size]
             unpacked.append(_into_space(part.reshape(len(packed), *leaf.shape), leaf))
@@ -111,6 +117,7 @@ def as_leaf(value: Any, leaf: Leaf) -> np.ndarray:
 
 
 def pick_leaf(observation: Any, leaf: Leaf) -> np.ndarray:
+    """One leaf of an observation as the environment gave it."""
     try:
         return as_leaf(leaf.pick(observation), leaf)
     except (KeyError, IndexError, TypeError):
@@ -128,6 +135,7 @@ def as_mask(mask: Any, choices: list[int]) -> np.ndarray:
 
 
 def allows_an_action(mask: np.ndarray, choices: list[int]) -> Any:
+    """Whether every discrete entry has a legal option, along the mask's last axis."""
     if len(choices) == 1:
         return mask.any(-1)
     return np.logical_or.reduceat(mask, np.cumsum([0, *choices[:-1]]), axis=-1).all(-1)

@@ -49,6 +49,7 @@ def import_suite_of(env_id: str) -> str:
 
 @contextlib.contextmanager
 def explaining_missing_extras() -> Iterator[None]:
+    """Turn the failed import of an optional package into the command that installs it."""
     try:
         yield
     except (ImportError, gym.error.DependencyNotInstalled) as error:
@@ -68,12 +69,15 @@ def render(find: Callable[[str], Any]) -> Any:
 
 
 def step_limit(find: Callable[[str], Any]) -> int | None:
-    """That of the outermost TimeLimit wrapper, if there is one."""
+    """The steps that the outermost TimeLimit wrapper allows, if there is one."""
     return find("_max_episode_steps")
 
 
 def true_observation_space(env: Any) -> Any:
-    """MiniGrid declares its grid as an image, but it holds codes: object, colour and state."""
+    """The observation space, corrected where a suite declares a misleading one.
+
+    MiniGrid declares its grid as an image, but it holds codes: object, colour and state.
+    """
     space = env.observation_space
     bases = type(getattr(env, "unwrapped", env)).__mro__
     if not any(base.__name__ == "MiniGridEnv" for base in bases):

@@ -14,13 +14,20 @@ from trainer.errors import ConfigError
 @gin.configurable(module="trainer", denylist=["env"])
 @checked
 def FrameStack(env: Any, n_frames: Count = 4) -> gym.Env:
-    """The last `n_frames` observations along a new first axis, oldest first."""
+    """The wrapper that stacks recent observations along a new first axis, oldest first.
+
+    Add it with `train_rl.wrappers = [@FrameStack]`. Replay stores each frame of stacked images
+    once.
+
+    Args:
+        n_frames: The number of observations in a stack.
+    """
     is_box = isinstance(env.observation_space, gym.spaces.Box)
     return (_BoxStack if is_box else gym.wrappers.FrameStackObservation)(env, n_frames)
 
 
 class _BoxStack(gym.wrappers.FrameStackObservation):
-    """The same, with one copy in place of its general concatenation and deep copy."""
+    """Gymnasium's frame stack, with one copy in place of its concatenation and deep copy."""
 
     def step(self, action: Any) -> Any:
         observation, *rest = self.env.step(action)
@@ -34,7 +41,13 @@ def is_frame_stack(layer: Any) -> bool:
 
 @gin.configurable(module="trainer", denylist=["env"])
 class HideEntries(gym.ObservationWrapper):
-    """Removes entries from a vector observation, such as velocities."""
+    """The wrapper that removes entries from a vector observation.
+
+    Hiding velocities, for example, makes a task that needs memory.
+
+    Args:
+        indices: The positions of the entries to remove, from 0.
+    """
 
     @checked
     def __init__(self, env: Any, indices: Sequence[CountOrZero] = ()) -> None:

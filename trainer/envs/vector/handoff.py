@@ -12,16 +12,22 @@ _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class Waiter:
+    """The waiting end of a semaphore."""
+
     may_spin = True
 
     def __init__(self, semaphore: Any) -> None:
         # Only the bound method is kept. Once the Semaphore object is dropped, multiprocessing
         # removes its name from the system, so a later `kill -9` leaves nothing behind.
         self._acquire = semaphore.acquire
-        self._naps, self._penalty = 0, 1
+        self._naps = 0  # the waits still to be spent asleep
+        self._penalty = 1  # the naps that the next long spin earns
 
     def wait(self, timeout: float | None = None) -> bool:
-        """A spin that runs long, as on a busy machine, is followed by ever more waits asleep."""
+        """Acquire the semaphore, and return whether that happened in time.
+
+        A spin that runs long, as on a busy machine, is followed by ever more waits asleep.
+        """
         acquire, clock = self._acquire, time.perf_counter
         if acquire(False):
             return True
@@ -34,16 +40,18 @@ class Waiter:
         while True:
             _yield_core()  # to whoever has real work, if there are more processes than cores
             if clock() > deadline:
-                self._naps, self._penalty = self._penalty, min(4 * self._penalty, _MAX_NAPS)
+                self._naps = self._penalty
+                self._penalty = min(4 * self._penalty, _MAX_NAPS)
                 return acquire(True, timeout)
             if acquire(False):
-                self._penalty -= self._penalty > 1
+                if self._penalty > 1:
+                    self._penalty -= 1
                 return True
 
 
 @contextlib.contextmanager
 def without_spinning() -> Iterator[None]:
-    """A spin holds the GIL, so it must not go on while another thread has work."""
+    """Have every wait sleep. A spin holds the GIL, which another thread may need."""
     Waiter.may_spin = False
     try:
         yield

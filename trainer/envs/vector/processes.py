@@ -15,7 +15,7 @@ _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def worker_environment() -> dict[str, str]:
-    """Ours, with one thread for each numerical library unless the user has set more."""
+    """Our environment variables, with one thread for each numerical library unless set."""
     return {**dict.fromkeys(_ONE_THREAD, "1"), **os.environ}
 
 
@@ -30,6 +30,7 @@ def warm_up(start_method: str = DEFAULT_START_METHOD) -> None:
 
 
 def start(start_method: str, target: Any, args: tuple[Any, ...], run_main: bool) -> Any:
+    """Start a process. With `run_main`, it first runs the main script, as Python would."""
     warm_up(start_method)
     context: Any = multiprocessing.get_context(start_method)
     process = context.Process(target=target, args=args)  # not a daemon: it may have children
@@ -40,7 +41,10 @@ def start(start_method: str, target: Any, args: tuple[Any, ...], run_main: bool)
 
 @contextlib.contextmanager
 def _launch_conditions(run_main: bool) -> Iterator[None]:
-    """Left alone, multiprocessing runs the main script again in each worker, torch and all."""
+    """The environment and the `__main__` that a new process should inherit.
+
+    Left alone, multiprocessing runs the main script again in each worker, torch and all.
+    """
     main, environment = sys.modules["__main__"], dict(os.environ)
     os.environ.update(worker_environment(), PYTHONPATH=os.pathsep.join(filter(None, sys.path)))
     if not run_main:

@@ -8,7 +8,10 @@ import tempfile
 
 
 def create(size: int) -> str:
-    """In /dev/shm if there is room: a block that does not fit there would crash when written."""
+    """Make a block of zeros, and return its path.
+
+    It is in /dev/shm only if there is room: a block that does not fit would crash when written.
+    """
     has_room = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2 * size
     descriptor, path = tempfile.mkstemp(prefix="rl-trainer-", dir="/dev/shm" if has_room else None)
     with open(descriptor, "wb") as file:
@@ -22,7 +25,10 @@ def attach(path: str) -> mmap.mmap:
 
 
 def unlink(path: str) -> bool:
-    """The memory lives until its last user exits. Windows refuses while anyone is attached."""
+    """Remove a block's name, and return whether it is gone.
+
+    The memory lives until its last user exits. Windows refuses while anyone is attached.
+    """
     with contextlib.suppress(OSError):
         os.unlink(path)
     return not os.path.exists(path)
