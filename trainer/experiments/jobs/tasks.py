@@ -38,6 +38,7 @@ _WORK_FOR_THREADS = 3_000_000
 
 
 def perform(job: Job) -> Outcome:
+    """Do a job's task in this process. Whatever goes wrong becomes its outcome."""
     warnings = _Warnings()
     try:
         _redirect_output(job, warnings)
@@ -100,6 +101,8 @@ def _train(job: Job) -> None:
 
 
 class _Warnings(logging.Handler):
+    """Keeps each distinct warning of a job, for the command to show."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.lines: dict[str, None] = {}
@@ -109,7 +112,7 @@ class _Warnings(logging.Handler):
 
 
 def _redirect_output(job: Job, warnings: _Warnings) -> None:
-    """At the level of descriptors, which simulators and worker processes write to as well."""
+    """Send the job's output to its log, by descriptor, as simulators and workers write too."""
     path = job.folder / LOG_FILE if job.task == "train" else os.devnull
     try:
         if job.task == "train":

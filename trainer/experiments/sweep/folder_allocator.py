@@ -12,6 +12,7 @@ import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from trainer.config.setting_changes import setting_changes
 from trainer.errors import ConfigError
 from trainer.experiments.jobs.job import Description
 from trainer.experiments.records import LENGTH, SEED, essentials, literal
@@ -86,11 +87,7 @@ class FolderAllocator:
         """
         new = self._identity(settings)
         old = self._identity(stored)
-        return {
-            name
-            for name in new | old
-            if new.get(name) != old.get(name) and (name in stored or name in users)
-        }
+        return set(setting_changes(old, new, lambda name: name in stored or name in users))
 
 
 def _is_shorter(stored: dict[str, str], settings: dict[str, str]) -> bool:

@@ -14,6 +14,7 @@ from optuna.storages import JournalStorage, journal
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from trainer.config.setting_changes import setting_changes
 from trainer.config.statements import as_text
 from trainer.errors import ConfigError
 from trainer.experiments.tune.search_space import Dimension, TuneSettings
@@ -201,14 +202,10 @@ def _check_fit(stored: dict[str, Any], identity: dict[str, str], folder: Path) -
     if stored.get("format_version") != FORMAT_VERSION:
         raise ConfigError(f"The study in {folder} is not one that this release can resume.")
     old = stored["for"]
-    differences = [
-        f"{name} = {identity.get(name, 'unset')} (was {old[name]})"
-        for name in sorted(old)  # A setting may be new in this release.
-        if old[name] != identity.get(name)
-    ]
+    differences = setting_changes(old, identity, lambda name: name in old)  # Others may be new.
     if differences:
         raise ConfigError(
             f"{folder} holds a study that this config does not fit. Nothing was changed.\n  "
-            + "\n  ".join(differences)
+            + "\n  ".join(differences.values())
             + "\nChoose another --output_dir."
         )
