@@ -1,6 +1,7 @@
-"""`check`: build the run, step its environments a little, and print what would run."""
+"""`check`: build the run, let it collect and learn a little, and print what would run."""
 
 import contextlib
+from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
@@ -8,16 +9,16 @@ from trainer.commands.arguments import configured, warn_of_unused
 from trainer.errors import ConfigError
 from trainer.storage.archives import check_storable
 
-_STEPS = 20
+if TYPE_CHECKING:
+    from trainer.run.live_run import LiveRun
 
 
 def main(flags: FlagValues) -> None:
     with configured(flags) as (settings, config):
-        from trainer.run.actor import Actor
         from trainer.run.build import build_run
-        from trainer.run.environments import subject_of
         from trainer.run.run_folder import RunFolder
         from trainer.run.stored_config import effective_config
+        from trainer.run.trial import try_out
         from trainer.training import train_rl
 
         folder = RunFolder(settings)
@@ -25,39 +26,55 @@ def main(flags: FlagValues) -> None:
             effective = effective_config(train_rl, settings)
             folder.check_config(effective)
             folder.check_data(run)
-            algorithm = run.agent.algorithm
-            accelerator = algorithm.setup.accelerator
-            if envs := run.cycle.envs or run.eval_envs:
-                actor = Actor(algorithm.policy, envs.n_envs, accelerator, deterministic=False)
-                obs = envs.reset(settings.seed)
-                for _ in range(_STEPS):
-                    obs = envs.step(actor(obs)).obs
-            try:
-                states = envs and envs.own_states()
-                check_storable({"environment": states, "callbacks": run.callbacks.state_dict()})
-            except TypeError as error:
-                raise ConfigError(str(error)) from None
+            try_out(run)
+            _check_states(run)
             warn_of_unused(config, settings)
 
-            spec, clock = algorithm.spec, run.clock
             print(effective.text())
-            if envs:
-                print(
-                    f"# environment:  {envs.n_envs} x {subject_of(settings)} on "
-                    f"{type(envs).__name__}{', for evaluation' if clock.offline else ''}"
-                )
-            if run.data:
-                print(f"# dataset:      {run.data.summary}")
-            print(f"# observations: {' '.join(str(spec.observation_space).split())}")
-            masked = ", masked" if spec.masked else ""
-            print(f"# actions:      {' '.join(str(spec.action_space).split())}{masked}")
-            print(
-                f"# algorithm:    {type(algorithm).__name__}, {run.agent.weight_count:,} weights "
-                f"on {accelerator.device}"
-            )
-            unit = "gradient steps" if clock.offline else "steps"
-            print(
-                f"# length:       {clock.total_steps:,} {unit}, in epochs of {clock.epoch_size:,}"
-            )
+            for heading, text in _describe(run):
+                print(f"# {heading + ':':<14}{text}")
             checked = "dataset" if settings.has_only_data else "environment"
             print(f"# The config and the {checked} are in order.")
+
+
+def _check_states(run: "LiveRun") -> None:
+    """Refuse state of the user's that a checkpoint could not hold."""
+    envs = run.cycle.envs or run.eval_envs
+    states = {
+        "environment": envs.own_states() if envs else [],
+        "callbacks": run.callbacks.state_dict(),
+        "algorithm": run.agent.algorithm_state.state_dict(),
+    }
+    try:
+        check_storable(states)
+    except TypeError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _describe(run: "LiveRun") -> list[tuple[str, str]]:
+    """The lines that sum a run up, each with its heading."""
+    from trainer.run.environments import subject_of
+
+    algorithm, clock = run.agent.algorithm, run.clock
+    lines = []
+    if envs := run.cycle.envs or run.eval_envs:
+        text = f"{envs.n_envs} x {subject_of(run.settings)} on {type(envs).__name__}"
+        lines.append(("environment", f"{text}, for evaluation" if clock.offline else text))
+    if run.data:
+        lines.append(("dataset", run.data.summary))
+    spec = algorithm.spec
+    lines.append(("observations", _on_one_line(spec.observation_space)))
+    actions = _on_one_line(spec.action_space)
+    lines.append(("actions", f"{actions}, masked" if spec.masked else actions))
+    name, device = type(algorithm).__name__, algorithm.setup.accelerator.device
+    lines.append(("algorithm", f"{name}, {run.agent.weight_count:,} weights on {device}"))
+    unit = "gradient steps" if clock.offline else "steps"
+    lines.append(("length", f"{clock.total_steps:,} {unit}, in epochs of {clock.epoch_size:,}"))
+    for learner in run.agent.learners:
+        updates = learner.setup.clock.gradient_steps
+        lines.append(("tried", f"{updates:,} updates of {type(learner).__name__}"))
+    return lines
+
+
+def _on_one_line(space: object) -> str:
+    return " ".join(str(space).split())

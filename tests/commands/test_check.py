@@ -1,0 +1,89 @@
+"""`check` really learns, quickly, and leaves nothing behind."""
+
+import os
+import re
+import time
+
+import gin
+import pytest
+from offline.making import played, saved
+
+import trainer
+from support import envs
+
+BASE = {"train_rl.env_class": "'support.envs:Walk'", "train_rl.n_envs": 2}
+
+
+@gin.configurable
+class Misshapen(trainer.SAC):
+    """Its mistake is in the actor's update, which is only every tenth."""
+
+    policy_delay = 10
+
+    def actor_loss(self, batch, alpha):
+        return batch.reward @ batch.reward[:3]
+
+
+@gin.configurable
+class Unlearning(trainer.RND):
+    def update(self, steps):
+        raise KeyError("in the bonus")
+
+
+@gin.configurable
+class Slow(envs.Walk):
+    steps = 0
+
+    def step(self, action):
+        Slow.steps += 1
+        time.sleep(0.01)
+        return super().step(action)
+
+
+@pytest.fixture
+def check(cli):
+    def run(bindings, *flags):
+        given = [f"--config={name} = {value}" for name, value in (BASE | bindings).items()]
+        return cli("check", "--vec_env_class=DummyVecEnv", "--output_dir=out", *given, *flags)
+
+    return run
+
+
+def updates(out):
+    return {
+        name: int(count.replace(",", ""))
+        for count, name in re.findall(r"(\S+) updates of (\w+)", out)
+    }
+
+
+def test_a_mistake_in_an_update_shows_however_late_learning_starts(check):
+    bindings = {"train_rl.algorithm": "@Misshapen", "Misshapen.learning_starts": 10**9}
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        check(bindings | {"Misshapen.hidden_sizes": [8], "train_rl.accelerate": False})
+
+
+def test_a_mistake_in_a_bonus_shows(check):
+    with pytest.raises(KeyError, match="in the bonus"):
+        check({"train_rl.curiosity": "@Unlearning", "PPO.n_steps": 32})
+
+
+def test_a_long_rollout_in_a_slow_environment_is_not_waited_for(check):
+    bindings = {"train_rl.env_class": "@Slow", "PPO.n_steps": 5000, "PPO.n_epochs": 10_000}
+    status, out, _ = check(bindings, "--trajectory_dump_dir=data")
+    assert status == 0 and 3 <= updates(out)["PPO"] < 100_000
+    assert 40 <= Slow.steps <= 110  # of 10,000
+    assert "PPO.n_steps = 5000" in out and os.listdir() == []
+
+
+def test_a_bonus_that_learns_seldom_is_tried(check):
+    bindings = {"train_rl.curiosity": "@EpisodicCuriosity", "PPO.n_steps": 32}
+    settings = {"train_every": 10**9, "k": 1, "gap": 2}
+    status, out, _ = check(bindings | {f"EpisodicCuriosity.{k}": v for k, v in settings.items()})
+    assert status == 0 and updates(out)["EpisodicCuriosity"] >= 3
+    assert "EpisodicCuriosity.train_every = 1000000000" in out
+
+
+def test_an_offline_run_is_tried(check, tmp_path):
+    saved(tmp_path / "data.npz", played())
+    status, out, _ = check({"train_rl.dataset": "'data.npz'", "train_rl.algorithm": "@BC"})
+    assert status == 0 and updates(out)["BC"] >= 3 and os.listdir() == ["data.npz"]

@@ -1,0 +1,166 @@
+"""A few real cycles of a run that will be thrown away, to see its updates run and compile."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from trainer.accelerate.capture import Captured
+from trainer.algorithms.core.learner import Learner, Metrics
+from trainer.envs.spec import Obs
+from trainer.envs.vector.base import Episode, Step, VecEnv
+from trainer.run.actor import Actor
+from trainer.run.agent import Agent
+from trainer.run.cycle import Cycle, OnlineCycle
+from trainer.run.live_run import LiveRun
+from trainer.run.recording import Recorder
+from trainer.system.signals import StopSignal
+
+_LEAST_STEPS = 20  # vector steps that the environments really take
+_STEPPING_SECONDS = 1.0  # after which they take no more
+_LONGEST_WAIT = 128  # vector steps before a first update
+_WAITS = ("learning_starts", "train_every")  # the settings that are cut down to that
+_LEAST_UPDATES = 3  # of each learner
+# The algorithm goes on a little, since some kinds of update come only now and then.
+_WANTED_UPDATES = 24
+_UPDATING_SECONDS = 0.5
+# When to give up on an update that never comes: after both of these.
+_MOST_CYCLES = 8
+_MOST_STEPS = 4096
+
+
+def try_out(run: LiveRun) -> list[Captured]:
+    """Collect and learn until each update has run a few times, and return the captured functions.
+
+    It writes nothing. The run is of no use for training afterwards.
+    """
+    agent = run.agent
+    for learner in agent.learners:
+        _shorten_waits(learner)
+    acting = []
+    if envs := run.cycle.envs or run.eval_envs:
+        obs = envs.reset(run.settings.seed)
+        if run.clock.offline:
+            acting.append(_play_a_little(agent, envs, obs))
+    cycle = run.cycle
+    if cycle.envs:  # A new one, which records nothing.
+        cycle = OnlineCycle(agent, _HurriedEnvs(cycle.envs), obs, Recorder())
+        acting.append(cycle.collector.actor.captured)
+    with _hurried_update(agent.algorithm) as update:
+        _run_cycles(agent, cycle, update)
+    return [*acting, *(one for learner in agent.learners for one in learner.captured)]
+
+
+def _shorten_waits(learner: Learner) -> None:
+    longest = _LONGEST_WAIT * learner.n_envs
+    for name in _WAITS:
+        wait = getattr(learner, name, None)
+        if isinstance(wait, int) and wait > longest:
+            setattr(learner, name, longest)
+
+
+def _play_a_little(agent: Agent, envs: VecEnv, obs: Obs) -> Captured:
+    algorithm = agent.algorithm
+    actor = Actor(algorithm.policy, envs.n_envs, algorithm.setup.accelerator, deterministic=True)
+    for _ in range(_LEAST_STEPS):
+        obs = envs.step(actor(obs)).obs
+    return actor.captured
+
+
+def _run_cycles(agent: Agent, cycle: Cycle, update: "_HurriedUpdate") -> None:
+    steps_each = cycle.size // agent.algorithm.n_envs
+    stop = StopSignal()  # which is never armed
+    for number in range(1, max(_MOST_CYCLES, _MOST_STEPS // steps_each) + 1):
+        with contextlib.suppress(_OutOfTime):
+            cycle.run(stop)
+        has_stepped = agent.clock.offline or number * steps_each >= _LEAST_STEPS
+        if has_stepped and update.has_run_enough and all(map(_has_learned, agent.bonus.learners)):
+            return
+
+
+def _has_learned(bonus: Learner) -> bool:
+    """Whether a bonus has had its updates, if it is one that gets any."""
+    learns = type(bonus).update is not Learner.update and getattr(bonus, "load_from", None) is None
+    return not learns or bonus.setup.clock.gradient_steps >= _LEAST_UPDATES
+
+
+class _OutOfTime(Exception):
+    """Ends a `learn` that has many more updates to go."""
+
+
+class _HurriedUpdate:
+    """An algorithm's `update`, which refuses further calls once it has had its time."""
+
+    def __init__(self, update: Callable[..., Metrics]) -> None:
+        self._update = update
+        self._calls = 0
+        self._deadline = np.inf
+
+    @property
+    def has_run_enough(self) -> bool:
+        return self._calls >= _WANTED_UPDATES or time.monotonic() > self._deadline
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Metrics:
+        if time.monotonic() > self._deadline:
+            raise _OutOfTime
+        metrics = self._update(*args, **kwargs)
+        self._calls += 1
+        if self._calls == _LEAST_UPDATES:
+            self._deadline = time.monotonic() + _UPDATING_SECONDS
+        return metrics
+
+
+@contextlib.contextmanager
+def _hurried_update(algorithm: Learner) -> Iterator[_HurriedUpdate]:
+    own = algorithm.update
+    hurried = algorithm.update = _HurriedUpdate(own)  # type: ignore[method-assign]
+    try:
+        yield hurried
+    finally:
+        algorithm.update = own  # type: ignore[method-assign]
+
+
+class _HurriedEnvs(VecEnv):
+    """Environments that, once they have had their time, repeat their last step for nothing."""
+
+    def __init__(self, envs: VecEnv) -> None:
+        self.n_envs = envs.n_envs
+        self.spec = envs.spec
+        self._envs = envs
+        self._steps = 0
+        self._seconds = 0.0
+        self._repeated: Step | None = None
+
+    def step(self, action: np.ndarray) -> Step:
+        if self._repeated:
+            return self._repeated
+        started = time.monotonic()
+        step = self._envs.step(action)
+        self._seconds += time.monotonic() - started
+        self._steps += 1
+        if self._steps >= _LEAST_STEPS and self._seconds > _STEPPING_SECONDS:
+            no = np.zeros(self.n_envs, bool)
+            self._repeated = step._replace(
+                terminated=no, truncated=no, ended=(), episodes=(), skipped=()
+            )
+        return step
+
+    def reset(self, seed: int) -> Obs:
+        return self._envs.reset(seed)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(name, *args, **kwargs)
+
+    def running_episodes(self) -> list[Episode]:
+        return self._envs.running_episodes()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._envs.state_dict()
+
+    def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
+        return self._envs.restore(state, replay)
+
+    def close(self) -> None:
+        """The run closes the real ones."""
