@@ -7,7 +7,7 @@ import numpy as np
 
 import trainer
 from support.envs import Walk
-from support.runs import train
+from support.runs import held, train
 from trainer.experience.datasets.formats import open_dataset, reading
 from trainer.experience.datasets.loading import load
 from trainer.experience.ring import Experience
@@ -39,10 +39,19 @@ def tiny(name, **settings):
     return functools.partial(getattr(trainer, name), **defaults | settings)
 
 
+def _offline(dataset, name, settings):
+    defaults = {"env_name": None, "algorithm": tiny(name), "steps_per_epoch": 5}
+    return defaults | {"dataset": dataset, "accelerate": False} | settings
+
+
 def train_offline(folder, dataset, name="BC", **settings):
     """With no environment, unless one is given."""
-    defaults = {"env_name": None, "algorithm": tiny(name), "steps_per_epoch": 5}
-    return train(folder, dataset=dataset, **defaults | {"accelerate": False} | settings)
+    return train(folder, **_offline(dataset, name, settings))
+
+
+def held_offline(folder, dataset, name="BC", **settings):
+    """The run that `train_offline` would train, as a `trainer.Run`."""
+    return held(folder, **_offline(dataset, name, settings))
 
 
 def ring_of(path, spec=None, n_envs=1, stacked=(), folder=None):

@@ -12,17 +12,17 @@ import numpy as np
 import onnxruntime
 import pytest
 from gymnasium import spaces
-from offline.making import OFFLINE, played, saved, tiny, train_offline
+from offline.making import OFFLINE, held_offline, played, saved, tiny, train_offline
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainer
 from benchmarks import offline as benchmark
 from support import envs
-from support.runs import ROOT, contents, metrics, small, train
-from trainer.algorithms.core.algorithm import Algorithm
+from support.runs import ROOT, contents, held, metrics, small, train
+from trainer.deploy.saved_policy import read_policy
 from trainer.experience import storage
 from trainer.experience.ring import Experience
-from trainer.storage.checkpoints import Checkpoints
+from trainer.storage.checkpoints import Checkpoints, find_checkpoint
 
 WALK = {"env_class": envs.Walk}
 LOSS = {"BC": "loss/policy", "CQL": "loss/conservative", "IQL": "loss/actor"}
@@ -38,24 +38,33 @@ def weights(folder):
 
 
 def stop_at(monkeypatch, steps):
-    update = Algorithm._counted_update
+    """Send SIGTERM once in each cycle that begins with one of these gradient steps."""
+    learn, pending = trainer.OffPolicy.learn, set(steps)
 
-    def disturbed(self, *args, **kwargs):
-        if self.setup.clock.gradient_steps + 1 in steps:
+    def disturbed(self, experience, clock):
+        step = clock.gradient_steps + 1
+        metrics = learn(self, experience, clock)
+        if step in pending and clock.gradient_steps >= step:
+            pending.remove(step)
             os.kill(os.getpid(), signal.SIGTERM)
-        return update(self, *args, **kwargs)
+        return metrics
 
-    monkeypatch.setattr(Algorithm, "_counted_update", disturbed)
+    monkeypatch.setattr(trainer.OffPolicy, "learn", disturbed)
+
+
+def fallbacks(run):
+    return [captured.fallback for captured in run.algorithm.captured]
 
 
 @pytest.mark.parametrize(("name", "discrete"), OFFLINE)
-def test_it_is_captured_and_resumes_exactly(name, discrete, tmp_path, monkeypatch, built):
+def test_it_is_captured_and_resumes_exactly(name, discrete, tmp_path, monkeypatch):
     data = saved(tmp_path / "data.npz", played(envs.Walk(discrete)))
     sampler = {"IQL": trainer.Prioritized, "BC": trainer.WithoutReplacement}.get(name)
     settings = {"algorithm": tiny(name, learning_rate=trainer.linear(1e-2), sampler=sampler)}
     settings |= {"normalize_observations": True, "normalize_rewards": True, "accelerate": True}
-    train_offline(tmp_path / "whole", data, n_epochs=2, **settings)
-    assert [captured.fallback for captured in built[0].captured] == [None, None]
+    with held_offline(tmp_path / "whole", data, n_epochs=2, **settings) as run:
+        run.train()
+    assert fallbacks(run) == [None, None]
 
     stop_at(monkeypatch, [7])
     with pytest.raises(SystemExit):
@@ -68,15 +77,16 @@ def test_it_is_captured_and_resumes_exactly(name, discrete, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("name", ["BC", "CQL", "IQL"])
-def test_masked_joint_actions_are_captured_and_stay_legal(name, tmp_path, built):
+def test_masked_joint_actions_are_captured_and_stay_legal(name, tmp_path):
     """The environment refuses an action that its mask forbids."""
     seen = spaces.Dict(place=envs.UNIT, colour=spaces.Discrete(3, start=2))
     taken = spaces.MultiDiscrete([2, 3], start=[1, -1])
     env = {"env_class": functools.partial(envs.Spaces, seen, taken, "info"), "n_epochs": 1}
     train(tmp_path / "online", trajectory_dump_dir=tmp_path / "data", accelerate=False, **env)
-    result = train_offline(tmp_path / "run", tmp_path / "data", name, accelerate=True, **env)
+    with held_offline(tmp_path / "run", tmp_path / "data", name, accelerate=True, **env) as run:
+        result = run.train()
     assert "eval/episode_return" in result.metrics and abs(result.metrics[LOSS[name]]) < 100
-    assert [captured.fallback for captured in built[-1].captured] == [None]
+    assert fallbacks(run) == [None]
 
 
 def test_hindsight_relabels_recorded_goals(tmp_path):
@@ -125,13 +135,13 @@ def test_a_dataset_may_move_but_not_change(data, tmp_path):
 
 
 def test_held_out_data_shapes_neither_weights_nor_statistics(tmp_path, monkeypatch):
-    held, set_aside = [], Experience.set_aside
-    monkeypatch.setattr(Experience, "set_aside", lambda s, x: held.append(x) or set_aside(s, x))
+    aside, set_aside = [], Experience.set_aside
+    monkeypatch.setattr(Experience, "set_aside", lambda s, x: aside.append(x) or set_aside(s, x))
     arrays, settings = played(), {"normalize_observations": True, "normalize_rewards": True}
     settings |= {"algorithm": tiny("IQL", return_steps=3), "n_epochs": 1}
     train_offline(tmp_path / "a", saved(tmp_path / "a.npz", arrays), **settings)
     for name in ("observations", "next_observations", "rewards"):
-        arrays[name][held[0]] += 50
+        arrays[name][aside[0]] += 50
     train_offline(tmp_path / "b", saved(tmp_path / "b.npz", arrays), **settings)
     a, b = (metrics(tmp_path / name)[0] for name in "ab")
     assert (
@@ -141,8 +151,9 @@ def test_held_out_data_shapes_neither_weights_nor_statistics(tmp_path, monkeypat
         a["loss/held_out"] != b["loss/held_out"] and b["loss/held_out_td"] > a["loss/held_out_td"]
     )
 
-    mean, scale = trainer.load_policy(tmp_path / "b")._policy.normalizer.statistics("observation")
-    trained_on = np.delete(arrays["observations"], held[0], 0)
+    policy = read_policy(find_checkpoint(tmp_path / "b", "last", ()))
+    mean, scale = policy.normalizer.statistics("observation")
+    trained_on = np.delete(arrays["observations"], aside[0], 0)
     np.testing.assert_allclose([mean, 1 / scale], [trained_on.mean(0), trained_on.std(0)], 1e-4)
 
 
@@ -197,7 +208,7 @@ def test_only_values_improve_on_a_bad_policy(name, discrete, tmp_path):
     assert (action > 0) == (name != "BC")
 
 
-def test_a_replay_starts_from_the_data(tmp_path, built):
+def test_a_replay_starts_from_the_data(tmp_path):
     """One environment step could not teach it that."""
     data = saved(tmp_path / "data.npz", played(envs.Bootstrap(), 300))
     settings = {"buffer_size": 400, "learning_starts": 0, "train_freq": 1, "gradient_steps": 400}
@@ -206,8 +217,8 @@ def test_a_replay_starts_from_the_data(tmp_path, built):
     values = []
     for name, dataset in (("with", data), ("without", None)):
         train(tmp_path / name, algorithm=algorithm, dataset=dataset, eval_every=0, **one_step)
-        places = {"observation": np.float32([(1, 0), (0, 1), (-1, -1)])}
-        values.append(built[-1].infer(built[-1].policy.forward, places).ravel())
+        policy = trainer.load_policy(tmp_path / name)
+        values.append(np.ravel([policy.q_values(place) for place in [(1, 0), (0, 1), (-1, -1)]]))
     truth = pytest.approx([0.25, -0.25, 4, 4, 0, 0], abs=0.1)
     assert values[0] == truth and values[1] != truth
     assert metrics(tmp_path / "with")[0]["env_steps"] == 1
@@ -253,7 +264,12 @@ def test_online_runs_start_from_offline_ones(data, tmp_path):
         with pytest.raises(trainer.ConfigError, match="normalize_observations is False, not True"):
             train(tmp_path / f"from_{name}", algorithm=online, **start)
         start |= {"normalize_observations": True}
-        assert train(tmp_path / f"from_{name}", algorithm=online, **start).metrics
+        with held(tmp_path / f"from_{name}", algorithm=online, **start) as run:
+            source, place = trainer.load_policy(tmp_path / name), [1, 2, 3]
+            assert (run.policy.probabilities(place) == source.probabilities(place)).all()
+            if name == "CQL":
+                assert (run.policy.q_values(place) == source.q_values(place)).all()
+            assert run.train().metrics
 
 
 @pytest.mark.parametrize(
@@ -263,8 +279,8 @@ def test_online_runs_start_from_offline_ones(data, tmp_path):
 def test_only_offline_runs_normalise_by_default(algorithm, given, expected, data, tmp_path):
     settings = {"dataset": data, "n_epochs": 1, "steps_per_epoch": 8, "accelerate": False}
     settings |= {"algorithm": small(algorithm, buffer_size=200), "normalize_observations": given}
-    train(tmp_path / "run", **settings)
-    assert bool(trainer.load_policy(tmp_path / "run")._policy.normalizer.leaves) == expected
+    with held(tmp_path / "run", **settings) as run:
+        assert bool(run.algorithm.policy.normalizer.leaves) == expected
     assert f"normalize_observations = {expected}" in (tmp_path / "run/config.gin").read_text()
 
 
@@ -272,7 +288,10 @@ def test_ppo_starts_from_a_clone_whose_limits_came_from_the_data(tmp_path):
     train_offline(tmp_path / "bc", saved(tmp_path / "d.npz", played(envs.Walk(False))), n_epochs=1)
     start = {"init_from": tmp_path / "bc", "n_epochs": 1, "env_kwargs": {"discrete": False}}
     start |= {"normalize_observations": True}
-    assert train(tmp_path / "ppo", algorithm=small("PPO", activation="relu"), **start).metrics
+    clone = trainer.load_policy(tmp_path / "bc")
+    with held(tmp_path / "ppo", algorithm=small("PPO", activation="relu"), **start) as run:
+        assert (run.policy.act([1, 2, 3]) == clone.act([1, 2, 3])).all()
+        assert run.train().metrics
 
 
 def test_an_action_beyond_the_policys_reach_is_refused(tmp_path):
