@@ -312,7 +312,12 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
 
 def test_the_example_of_a_held_run_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(import trainer\n\nwith .*?)```", DOCS, re.DOTALL)[1], names := {})
+    exec(
+        re.search(
+            r"```python\n(import trainer\n\nwith trainer.Run..runs/held.*?)```", DOCS, re.DOTALL
+        )[1],
+        names := {},
+    )
     assert names["score"]["mean_return"] > names["metrics"]["train/episode_return"]
 
 
@@ -339,3 +344,11 @@ def test_every_gin_file_is_in_the_wheel_and_passes_through_check():
         statements.add_file(str(path))
     read = {Path(binding.where.rpartition(":")[0]) for binding in statements.bindings}
     assert checked | read == files
+
+
+def test_the_files_that_the_architecture_names_exist():
+    tables = [row for row in ROWS if any("under `trainer/`" in cell for cell in row.header)]
+    names = [name for row in tables for name in quoted(" ".join(row.cells))]
+    paths = [name for name in names if name.endswith(("/", ".py", ".pyi")) and name != "core/"]
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / "trainer" / path).exists()] == []
