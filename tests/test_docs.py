@@ -292,6 +292,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
         ("corridor", "eval/info/is_success", 1),
         ("curriculum", "curriculum/distance", 3),
         ("munchausen", "eval/episode_return", 60),
+        ("auxiliary", "eval/info/is_success", 1),
         ("encoder", "eval/info/is_success", 1),
     ],
 )

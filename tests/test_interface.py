@@ -7,7 +7,10 @@ from support.runs import metrics, small, train
 from trainer.config import registry
 
 FOR_PYTHON = """Run evaluate export load_policy ConfigError RunError
-OnPolicy OffPolicy Curiosity Optimizer Target Scheduled""".split()
+OnPolicy OffPolicy Curiosity Optimizer Target Scheduled
+Samples Batch Experience Clock Metrics configurable critic_metrics check_shapes standardized td_loss
+Temperature QFunctions Distribution Head StochasticHead SoftHead DeterministicHead QHead
+FIXED Count Fraction Positive Range""".split()
 FOR_GIN = """train_rl PPO A2C REINFORCE AWR DQN DDPG TD3 SAC REDQ DroQ TQC BC CQL IQL
 EpisodicCuriosity ICM RND NatureCNN ImpalaCNN Uniform WithoutReplacement Slices Prioritized
 Hindsight SubprocVecEnv ThreadedVecEnv DummyVecEnv RayVecEnv NativeVecEnv Atari BitFlip Doom Maze

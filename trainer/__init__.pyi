@@ -46,9 +46,35 @@ from .run.early_stopping import EarlyStopping as EarlyStopping
 from .config.schedules import linear as linear, exponential as exponential
 
 # Users need it to extend the trainer.
-from .algorithms.core.on_policy import OnPolicy as OnPolicy
-from .algorithms.core.off_policy import OffPolicy as OffPolicy
+from .algorithms.core.on_policy import OnPolicy as OnPolicy, Samples as Samples
+from .algorithms.core.off_policy import OffPolicy as OffPolicy, critic_metrics as critic_metrics
+from .algorithms.core.learner import Metrics as Metrics, configurable as configurable
+from .algorithms.core.clock import Clock as Clock
+from .algorithms.core.losses import (
+    check_shapes as check_shapes,
+    standardized as standardized,
+    td_loss as td_loss,
+)
+from .algorithms.core.temperature import Temperature as Temperature
 from .curiosity.base import Curiosity as Curiosity
+from .experience.batches import Batch as Batch
+from .experience.ring import Experience as Experience
+from .networks.critics import QFunctions as QFunctions
+from .networks.distributions import Distribution as Distribution
+from .networks.heads import (
+    Head as Head,
+    StochasticHead as StochasticHead,
+    SoftHead as SoftHead,
+    DeterministicHead as DeterministicHead,
+    QHead as QHead,
+)
 from .networks.optimizer import Optimizer as Optimizer
 from .networks.target import Target as Target
-from .config.setting_types import Scheduled as Scheduled
+from .config.setting_types import (
+    FIXED as FIXED,
+    Count as Count,
+    Fraction as Fraction,
+    Positive as Positive,
+    Range as Range,
+    Scheduled as Scheduled,
+)

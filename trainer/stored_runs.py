@@ -10,7 +10,7 @@ from trainer.config import registry
 from trainer.config.applied_config import AppliedConfig
 from trainer.config.statements import Statements
 from trainer.configuring import ENVIRONMENT_SETTINGS, applied, config_of_run, require_written
-from trainer.deploy.saved_policy import Maker
+from trainer.deploy.saved_policy import HeadMaker, Maker
 from trainer.deploy.scoring import Score, video_path
 from trainer.deploy.stored_run import evaluate_policy, export_policy, policy_of_run
 from trainer.run.process_state import ProcessState
@@ -25,6 +25,7 @@ def evaluate(
     checkpoint: str | int = "last",
     video: str | os.PathLike | None = None,
     encoder: Maker | None = None,
+    head: HeadMaker | None = None,
     **settings: Any,
 ) -> Score:
     """Score a stored run's policy on fresh episodes, as the `evaluate` command does.
@@ -37,6 +38,7 @@ def evaluate(
         checkpoint: 'last', 'best' or the number of an epoch.
         video: A .gif or .mp4 file, into which to film one episode.
         encoder: What made the policy's encoder, if config.gin cannot name it.
+        head: The same for its head.
         settings: Parameters of `train_rl`, over the run's own, such as `eval_deterministic=False`
             or an `env_class` that config.gin cannot name.
 
@@ -48,7 +50,7 @@ def evaluate(
     if episodes is not None:
         settings["eval_episodes"] = episodes
     with _stored_config(output_dir, settings, ENVIRONMENT_SETTINGS) as (resolved, _):
-        policy = policy_of_run(resolved, checkpoint, encoder)
+        policy = policy_of_run(resolved, checkpoint, encoder, head)
         return evaluate_policy(policy, resolved, video_file)
 
 
@@ -58,6 +60,7 @@ def export(
     *,
     checkpoint: str | int = "last",
     encoder: Maker | None = None,
+    head: HeadMaker | None = None,
 ) -> Path:
     """Write a stored run's deterministic policy as an ONNX file, as the `export` command does.
 
@@ -68,13 +71,14 @@ def export(
         to: The .onnx file to write.
         checkpoint: 'last', 'best' or the number of an epoch.
         encoder: What made the policy's encoder, if config.gin cannot name it.
+        head: The same for its head.
 
     Returns:
         The path of the file.
     """
     path = output_path(to, "to", MODEL_SUFFIXES)
     with _stored_config(output_dir, {}, needs="") as (settings, config):
-        policy = policy_of_run(settings, checkpoint, encoder)
+        policy = policy_of_run(settings, checkpoint, encoder, head)
         export_policy(policy, settings, config.unwritten, path)
     return path
 

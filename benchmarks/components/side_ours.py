@@ -20,8 +20,9 @@ from trainer.algorithms.core.on_policy import Samples
 from trainer.envs.factory import EnvFactory
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import Step
+from trainer.experience.batches import Batch
 from trainer.experience.returns import lambda_returns
-from trainer.experience.ring import Batch, Experience
+from trainer.experience.ring import Experience
 from trainer.networks.layers import mlp
 from trainer.run.build import build_run
 from trainer.run.settings import Settings

@@ -15,7 +15,7 @@ from support.envs import Spaces
 from trainer.algorithms.core.algorithm import Setup
 from trainer.algorithms.core.on_policy import Samples
 from trainer.envs.spec import EnvSpec
-from trainer.experience.ring import Batch
+from trainer.experience.batches import Batch
 
 ROWS, OBS = 64, gym.spaces.Box(-9, 9, (5,))
 DISCRETE, BOX = gym.spaces.Discrete(3), gym.spaces.Box(-1, 1, (2,))

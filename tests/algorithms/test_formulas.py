@@ -13,7 +13,7 @@ from trainer.accelerate.capture import Accelerator
 from trainer.algorithms.core.algorithm import Setup
 from trainer.algorithms.core.on_policy import Samples
 from trainer.envs.spec import EnvSpec
-from trainer.experience.ring import Batch
+from trainer.experience.batches import Batch
 from trainer.networks.layers import Ensemble, NoisyLinear
 
 ROWS = 6

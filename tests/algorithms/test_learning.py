@@ -8,7 +8,7 @@ import torch
 
 import trainer
 from support import envs
-from support.runs import ON_POLICY, PAIRS, RAINBOW, metrics, small, train
+from support.runs import ON_POLICY, PAIRS, RAINBOW, held, metrics, small, train
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.experience.ring import Experience
 
@@ -20,11 +20,8 @@ every_algorithm = pytest.mark.parametrize(("name", "discrete", "options"), CASES
 
 
 @pytest.fixture
-def learned(tmp_path, monkeypatch):
-    built, finish = [], Algorithm.__post_init__
-    monkeypatch.setattr(Algorithm, "__post_init__", lambda self: finish(self) or built.append(self))
-
-    def run(env, name, discrete, options):
+def learned(tmp_path):
+    def learn(env, name, discrete, options):
         settings = {"gamma": GAMMA, "learning_rate": trainer.linear(1e-2), "hidden_sizes": [32]}
         if name not in ON_POLICY:
             settings |= {
@@ -40,7 +37,7 @@ def learned(tmp_path, monkeypatch):
             settings |= {"critic_steps": 10, "actor_steps": 10, "buffer_size": 256}
         algorithm = small(name, **settings | options)
         steps = 8000 if name in ON_POLICY else 3000
-        train(
+        with held(
             tmp_path,
             env_class=env,
             env_kwargs={"discrete": discrete},
@@ -49,11 +46,12 @@ def learned(tmp_path, monkeypatch):
             steps_per_epoch=steps,
             n_epochs=1,
             eval_every=0,
-        )
-        assert [captured.fallback for captured in built[-1].captured if captured.fallback] == []
-        return built[-1], trainer.load_policy(tmp_path)
+        ) as run:
+            run.train()
+            assert [one.fallback for one in run.algorithm.captured if one.fallback] == []
+            return run.algorithm, trainer.load_policy(tmp_path)
 
-    return run
+    return learn
 
 
 @torch.no_grad()

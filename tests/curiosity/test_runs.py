@@ -247,3 +247,11 @@ def test_a_users_bonus_that_is_unusable_is_named(value, error, message, tmp_path
 
     with pytest.raises(error, match=f"Mine.*{message}"):
         train(tmp_path, curiosity=Mine, eval_every=0)
+
+
+def test_a_bonus_is_loaded_whatever_optimiser_trained_it(tmp_path):
+    chosen = {"optimizer_class": "torch.optim:AdamW", "optimizer_kwargs": {"weight_decay": 0.5}}
+    short = {"n_epochs": 1, "accelerate": False}
+    train(tmp_path / "first", curiosity=bonus("RND", **chosen), **short)
+    train(tmp_path / "second", curiosity=bonus("RND", load_from=tmp_path / "first"), **short)
+    assert weights(tmp_path / "second") == weights(tmp_path / "first")

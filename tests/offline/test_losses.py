@@ -11,7 +11,7 @@ from offline.making import tiny
 from trainer.accelerate.capture import Accelerator
 from trainer.algorithms.core.algorithm import Setup
 from trainer.envs.spec import EnvSpec
-from trainer.experience.ring import Batch
+from trainer.experience.batches import Batch
 from trainer.networks.actions import Enumerated, Scaled
 
 ROWS = range(6)

@@ -2,18 +2,26 @@
 
 from typing import Annotated
 
-import gin
-import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.algorithms.core.algorithm import Clock, Metrics
-from trainer.algorithms.core.on_policy import OnPolicy, Samples, standardized
+from trainer.algorithms.core import losses
+from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Metrics, configurable
+from trainer.algorithms.core.on_policy import OnPolicy, Samples
 from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.experience.ring import Experience
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class A2C(OnPolicy):
+    """Advantage actor-critic (Mnih et al., 2016): on-policy, for any kind of actions.
+
+    After every `n_steps` steps in each environment, it takes one step of the policy gradient and
+    of the value loss on all of them, by default with RMSprop.
+
+    Choose it with `train_rl.algorithm = @A2C`. docs/algorithms.md lists its settings.
+    """
+
     learning_rate: Scheduled = 7e-4
     n_steps: Annotated[Count, FIXED] = 5
     gae_lambda: Fraction = 1.0
@@ -34,17 +42,18 @@ class A2C(OnPolicy):
         for whole_rollout in self.minibatches(samples, rows, len(rows)):
             self.update(whole_rollout)
 
-    def update(self, batch: Samples) -> Metrics:
+    def update(self, batch: Samples[Tensor]) -> Metrics:
         loss, metrics = self.loss(batch)
         self.optimizer.step(loss)
         return metrics
 
-    def loss(self, batch: Samples) -> tuple[Tensor, Metrics]:
+    def loss(self, batch: Samples[Tensor]) -> tuple[Tensor, Metrics]:
+        """−E[A log π(a | s)] + `vf_coef` × the value loss − `ent_coef` × the entropy."""
         distribution, value = self.network(batch.obs)
         weight = batch.advantage if self.baseline else batch.target
-        weight = standardized(weight) if self.normalize_advantage else weight
-        policy_loss = -(weight * distribution.log_prob(batch.action)).mean()
-        value_loss = F.mse_loss(value, batch.target)
+        weight = losses.standardized(weight) if self.normalize_advantage else weight
+        policy_loss = losses.likelihood_loss(distribution.log_prob(batch.action), weight)
+        value_loss = losses.value_loss(value, batch.target)
         entropy = distribution.entropy().mean()
         loss = policy_loss + self.vf_coef * value_loss - self.entropy_bonus(entropy)
         return loss, {
@@ -54,12 +63,13 @@ class A2C(OnPolicy):
         }
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class REINFORCE(A2C):
-    """Williams (1992): Monte Carlo returns over long rollouts, with or without a baseline.
+    """The policy gradient of Williams (1992), as a preset of A2C with long rollouts.
 
-    The value function is learned either way, because it stands in for the rest of an episode that
-    a time limit or the rollout's end cuts short.
+    It uses Monte Carlo returns, with or without a `baseline`. The value function is learned either
+    way, because it stands in for the rest of an episode that a time limit or the rollout's end
+    cuts short.
     """
 
     learning_rate: Scheduled = 3e-3

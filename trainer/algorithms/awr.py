@@ -3,20 +3,29 @@
 import math
 from typing import Annotated
 
-import gin
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.algorithms.core.algorithm import Clock, Metrics
+from trainer.algorithms.core import losses
+from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Metrics, configurable
 from trainer.algorithms.core.on_policy import OnPolicy
 from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.envs.spec import Obs, take
-from trainer.experience.ring import Experience, Rollout
+from trainer.experience.batches import Rollout
+from trainer.experience.ring import Experience
 
 
-@gin.configurable(module="trainer", denylist=["setup", "vf_coef"])
+@configurable(without=["vf_coef"])
 class AWR(OnPolicy):
+    """Advantage-weighted regression (Peng et al., 2019), for any kind of actions.
+
+    After each rollout it fits a value function to the λ-returns of its last `buffer_size` steps.
+    It then imitates their actions, each weighted by exp(advantage / `beta`).
+
+    Choose it with `train_rl.algorithm = @AWR`. docs/algorithms.md lists its settings.
+    """
+
     learning_rate: Scheduled = 1e-3
     n_steps: Annotated[Count, FIXED] = 256
     buffer_size: Annotated[Count, FIXED] = 50_000
@@ -58,7 +67,7 @@ class AWR(OnPolicy):
     def update(self, obs: Obs, target: Tensor, action: Tensor | None = None) -> Metrics:
         """A step of the critic towards returns, or with actions a step of the actor."""
         if action is None:
-            value_loss = F.mse_loss(self.critic(obs), target)
+            value_loss = losses.value_loss(self.critic(obs), target)
             self.critic_optimizer.step(value_loss)
             return {"loss/value": value_loss}
         policy_loss, entropy = self.actor_loss(obs, action, advantage=target)
@@ -69,7 +78,8 @@ class AWR(OnPolicy):
         """−E[min(exp(A / β), max_weight) log π(a | s)], and the entropy."""
         distribution = self.policy(obs)
         weight = (advantage / self.beta).clamp(max=math.log(self.max_weight)).exp()
-        return -(weight * distribution.log_prob(action)).mean(), distribution.entropy().mean()
+        loss = losses.likelihood_loss(distribution.log_prob(action), weight)
+        return loss, distribution.entropy().mean()
 
     def _returns(self, data: Rollout) -> tuple[np.ndarray, np.ndarray]:
         def value_of(obs: Obs) -> np.ndarray:

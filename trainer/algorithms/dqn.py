@@ -1,31 +1,41 @@
 """Deep Q-learning (Mnih et al., 2015). Each part of Rainbow (Hessel et al., 2018) is a setting."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, cast
 
-import gin
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.algorithms.core.algorithm import Clock, Metrics, Sizes
+from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Metrics, Sizes, configurable
+from trainer.algorithms.core.losses import quantile_huber_loss
 from trainer.algorithms.core.off_policy import OffPolicy
-from trainer.algorithms.core.quantiles import quantile_huber_loss
 from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
 from trainer.envs.spec import MASK
-from trainer.experience.ring import Batch, Experience
+from trainer.experience.batches import Batch
+from trainer.experience.ring import Experience
 from trainer.networks.distributions import one_hot
+from trainer.networks.heads import QHead
 from trainer.networks.target import Target
 
 
 def _of_action(q: Tensor, action: Tensor) -> Tensor:
-    """[batch, action, quantile] to [batch, quantile]."""
+    """The values of these actions, as [batch, quantile], out of [batch, action, quantile]."""
     return (q * one_hot(action, q.shape[1])[:, :, None]).sum(1)
 
 
-@gin.configurable(
-    module="trainer", denylist=["setup", "critic_keys", "critic_hidden_sizes", "share_encoder"]
-)
+@configurable(without=["critic_keys", "critic_hidden_sizes", "share_encoder"])
 class DQN(OffPolicy):
+    """Deep Q-learning (Mnih et al., 2015): off-policy, for discrete actions.
+
+    It learns each action's value from replay, against a target network that it copies every
+    `target_update_interval` steps, and explores ε-greedily. Rainbow's parts are the settings
+    `double`, `dueling`, `noisy`, `n_quantiles`, `return_steps` and `sampler = @Prioritized`.
+
+    Choose it with `train_rl.algorithm = @DQN`. docs/algorithms.md lists its settings. To change its
+    loss, subclass it and override `loss`.
+    """
+
     learning_rate: Scheduled = 1e-4
     hidden_sizes: Sizes = (64, 64)
     batch_size: Count = 32
@@ -46,11 +56,13 @@ class DQN(OffPolicy):
     def build(self) -> None:
         self.require_actions(discrete=True)
         # Dueling streams and noisy layers begin at the last hidden layer, as in their papers.
-        in_head = self.hidden_sizes[-1:] if self.dueling or self.noisy else ()
+        body, in_head = self.hidden_sizes, None
+        if body and (self.dueling or self.noisy):
+            body, in_head = body[:-1], body[-1]
         self.policy = self.make_policy(
             "q",
-            hidden_sizes=self.hidden_sizes[: len(self.hidden_sizes) - len(in_head)],
-            hidden=next(iter(in_head), None),
+            hidden_sizes=body,
+            hidden=in_head,
             activation=self.activation,
             quantiles=self.n_quantiles or 1,
             dueling=self.dueling,
@@ -65,13 +77,17 @@ class DQN(OffPolicy):
     def depends_on_length(self) -> bool:
         return super().depends_on_length or self.exploration_fraction > 0
 
+    @property
+    def _q_head(self) -> QHead:
+        return cast(QHead, self.policy.head)
+
     def prepare(self, clock: Clock) -> None:
-        done = (
-            min(clock.progress / self.exploration_fraction, 1) if self.exploration_fraction else 1
-        )
+        done = 1.0
+        if self.exploration_fraction:
+            done = min(clock.progress / self.exploration_fraction, 1)
         first, last = self.exploration_initial_eps, self.exploration_final_eps
         self._epsilon = first + done * (last - first)
-        self.policy.head.epsilon.fill_(self._epsilon)
+        self._q_head.epsilon.fill_(self._epsilon)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics:
         before = clock.env_steps - self.train_freq * self.n_envs
@@ -81,21 +97,23 @@ class DQN(OffPolicy):
         super().learn(experience, clock)
         return {"diagnostics/epsilon": self._epsilon}
 
-    def update(self, batch: Batch) -> Metrics:
+    def update(self, batch: Batch[Tensor]) -> Metrics:
         loss, metrics = self.loss(batch)
         self.optimizer.step(loss)
         return metrics
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        with torch.no_grad():  # y = r + γⁿ Q′(s′, argmax Q(s′, ·)), over legal actions
+    def loss(self, batch: Batch[Tensor]) -> tuple[Tensor, Metrics]:
+        """E[Huber(Q(s, a) − y)], where y = r + γⁿ Q′(s′, the best legal action in s′)."""
+        with torch.no_grad():
             next_q = self.target(batch.next_obs)
             chooser = self.policy(batch.next_obs) if self.double else next_q
-            best = self.policy.head.best(chooser, batch.next_obs.get(MASK))
+            best = self._q_head.best(chooser, batch.next_obs.get(MASK))
             y = batch.reward[:, None] + batch.discount[:, None] * _of_action(next_q, best)
         q = _of_action(self.policy(batch.obs), batch.action)
-        each = (
-            quantile_huber_loss(q, y) if self.n_quantiles else F.huber_loss(q, y, reduction="none")
-        )
+        if self.n_quantiles:
+            each = quantile_huber_loss(q, y)
+        else:
+            each = F.huber_loss(q, y, reduction="none")
         loss = (batch.weight * each.sum(1)).mean()
         return loss, {
             "loss/q": loss,

@@ -2,25 +2,48 @@
 
 from typing import Annotated, Literal
 
-import gin
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.algorithms.core.algorithm import Clock, Metrics
-from trainer.algorithms.core.on_policy import OnPolicy, Samples, standardized
-from trainer.config.setting_types import FIXED, Count, Fraction, Positive, Scheduled
-from trainer.experience.ring import Experience
+from trainer import (
+    FIXED,
+    Clock,
+    Count,
+    Experience,
+    Fraction,
+    Metrics,
+    OnPolicy,
+    Positive,
+    Samples,
+    Scheduled,
+    check_shapes,
+    configurable,
+    standardized,
+)
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, epsilon: float | Tensor) -> Tensor:
     """−E[min(r A, clip(r, 1 − ε, 1 + ε) A)], equation 7."""
+    check_shapes(ratio=(ratio, "batch"), advantage=(advantage, "batch"))
     clipped = ratio.clamp(1 - epsilon, 1 + epsilon)  # type: ignore[arg-type]
     return -torch.min(ratio * advantage, clipped * advantage).mean()
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class PPO(OnPolicy):
+    """Proximal policy optimisation (Schulman et al., 2017): on-policy, for any kind of actions.
+
+    It collects `n_steps` steps in each environment, estimates their advantages by GAE with
+    `gae_lambda`, and makes `n_epochs` passes over them in minibatches of `batch_size`. The loss
+    stops rewarding a change once an action's probability has moved by the share `clip_range`, and
+    `target_kl` can end the passes early. `recurrent` gives the policy a memory.
+
+    Choose it with `train_rl.algorithm = @PPO`, or in Python with
+    `algorithm=functools.partial(trainer.PPO, n_steps=128)`. docs/algorithms.md lists its settings.
+    To change its loss, subclass it and override `loss`.
+    """
+
     batch_size: Count = 64
     n_epochs: Count = 10  # passes over a rollout
     gae_lambda: Fraction = 0.95
@@ -32,13 +55,13 @@ class PPO(OnPolicy):
     sequence_length: Count = 16  # steps that gradients flow back through the memory
 
     def build(self) -> None:
-        kind = "lstm" if self.recurrent is True else self.recurrent
-        self.make_network((kind, self.recurrent_size) if kind else None)
+        cell = "lstm" if self.recurrent is True else self.recurrent
+        self.make_network(memory=(cell, self.recurrent_size) if cell else None)
         self.default_eps = 1e-5
         self.optimizer = self.make_optimizer(self.network.parameters())
         # Sequences tile the rollout, so their length divides it.
-        lengths = (n for n in range(self.sequence_length, 0, -1) if self.n_steps % n == 0)
-        self._length = next(lengths) if kind else None
+        divisors = [n for n in range(1, self.sequence_length + 1) if self.n_steps % n == 0]
+        self._length = max(divisors) if cell else None
 
     def learn(self, experience: Experience, clock: Clock) -> None:
         samples, rows = self.samples(experience, self.gae_lambda)
@@ -47,7 +70,7 @@ class PPO(OnPolicy):
                 if self.update(batch).get("stopped"):
                     return
 
-    def update(self, batch: Samples) -> Metrics:
+    def update(self, batch: Samples[Tensor]) -> Metrics:
         loss, metrics = self.loss(batch)
         if self.target_kl is None:
             self.optimizer.step(loss)
@@ -56,7 +79,8 @@ class PPO(OnPolicy):
         self.optimizer.step(loss, when=~stopped)
         return metrics | {"stopped": stopped}
 
-    def loss(self, batch: Samples) -> tuple[Tensor, Metrics]:
+    def loss(self, batch: Samples[Tensor]) -> tuple[Tensor, Metrics]:
+        """Equation 9: the clipped loss + `vf_coef` × the value loss − `ent_coef` × the entropy."""
         distribution, value = self.network(batch.obs, batch.sequences)
         log_ratio = distribution.log_prob(batch.action) - batch.log_prob
         ratio = log_ratio.exp()
@@ -64,9 +88,8 @@ class PPO(OnPolicy):
         policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_range)
 
         if self.clip_range_vf is not None:
-            value = batch.value + (value - batch.value).clamp(
-                -self.clip_range_vf, self.clip_range_vf
-            )
+            change = (value - batch.value).clamp(-self.clip_range_vf, self.clip_range_vf)
+            value = batch.value + change
         value_loss = F.mse_loss(value, batch.target)
 
         entropy = distribution.entropy().mean()

@@ -4,25 +4,44 @@
 action with its probability for discrete ones (Christodoulou, 2019). So one loss serves both.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-import gin
 import torch
 from torch import Tensor
 
-from trainer.algorithms.core.algorithm import Clock, Metrics
-from trainer.algorithms.core.off_policy import OffPolicy, critic_metrics
-from trainer.algorithms.core.temperature import Temperature
-from trainer.config.setting_types import FIXED, Count, Positive, Range, Scheduled
-from trainer.experience.ring import Batch
-from trainer.networks.critics import QFunctions
-from trainer.networks.target import Target
+from trainer import (
+    FIXED,
+    Batch,
+    Clock,
+    Count,
+    Metrics,
+    OffPolicy,
+    Positive,
+    QFunctions,
+    Range,
+    Scheduled,
+    Target,
+    Temperature,
+    configurable,
+    critic_metrics,
+    td_loss,
+)
 
 Dropout = Annotated[float, Range(0, 0.99)]
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class SAC(OffPolicy):
+    """Soft actor-critic (Haarnoja et al., 2018): off-policy, for Box or discrete actions.
+
+    A stochastic actor maximises the least of `n_critics` Q-functions plus its own entropy. The
+    entropy's weight, `ent_coef`, is learned unless it is a number. The critics learn from replay,
+    against target networks that follow them at the rate `tau`.
+
+    Choose it with `train_rl.algorithm = @SAC`. docs/algorithms.md lists its settings. To change a
+    loss, subclass it and override `critic_loss` or `actor_loss`.
+    """
+
     ent_coef: Literal["auto"] | Scheduled = "auto"
     ent_coef_init: Positive = 1.0
     target_entropy: Literal["auto"] | float = "auto"
@@ -55,9 +74,10 @@ class SAC(OffPolicy):
         )
 
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
-        return self.update(batch, with_actor=(clock.gradient_steps + 1) % self.policy_delay == 0)
+        is_due = (clock.gradient_steps + 1) % self.policy_delay == 0
+        return self.update(batch, with_actor=is_due)
 
-    def update(self, batch: Batch, with_actor: bool) -> Metrics:
+    def update(self, batch: Batch[Tensor], with_actor: bool) -> Metrics:
         alpha = self.temperature()
         critic_loss, metrics = self.critic_loss(batch, alpha)
         self.critic_optimizer.step(critic_loss)
@@ -69,18 +89,19 @@ class SAC(OffPolicy):
             metrics |= self.temperature.update(entropy, batch.obs)
         return metrics
 
-    def critic_loss(self, batch: Batch, alpha: Any) -> tuple[Tensor, Metrics]:
+    def critic_loss(self, batch: Batch[Tensor], alpha: Tensor | float) -> tuple[Tensor, Metrics]:
         """½ Σᵢ E[(Qᵢ(s, a) − y)²], where y = r + γ E[minᵢ Q′ᵢ(s′, a′) − α log π(a′ | s′)]."""
         with torch.no_grad():
             action, log_prob, probability = self.policy(batch.next_obs).support()
             members = self.critic.draw_members(self.n_target_critics)
             next_q = self.critic_target(batch.next_obs, action, members).amin(0)
-            y = batch.reward + batch.discount * (probability * (next_q - alpha * log_prob)).sum(1)
+            next_value = (probability * (next_q - alpha * log_prob)).sum(1)
+            y = batch.reward + batch.discount * next_value
         q = self.critic(batch.obs, batch.action).squeeze(2)
-        loss = (batch.weight * (q - y).square()).mean() * (0.5 * self.n_critics)
+        loss = 0.5 * td_loss(q, y, batch.weight)
         return loss, critic_metrics(loss, q, y)
 
-    def actor_loss(self, batch: Batch, alpha: Any) -> tuple[Tensor, Tensor]:
+    def actor_loss(self, batch: Batch[Tensor], alpha: Tensor | float) -> tuple[Tensor, Tensor]:
         """E[α log π(a | s) − Q(s, a)], and the entropy."""
         action, log_prob, probability = self.policy(batch.obs).support()
         q = self.critic(batch.obs, action)
@@ -89,9 +110,13 @@ class SAC(OffPolicy):
         return loss, -(probability * log_prob).sum(1).mean()
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class REDQ(SAC):
-    """Chen et al. (2021): 20 updates a step, kept stable by a random pair out of ten critics."""
+    """Randomised ensembled double Q-learning (Chen et al., 2021), a preset of SAC.
+
+    It takes 20 updates for each environment step, and keeps them stable by drawing each target from
+    a random pair out of ten critics.
+    """
 
     n_critics: Annotated[Count, FIXED] = 10
     n_target_critics: Count | None = 2
@@ -101,9 +126,13 @@ class REDQ(SAC):
     updates_per_step: ClassVar[float] = 20.0
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class DroQ(SAC):
-    """Hiraoka et al. (2022): 20 updates a step, kept stable by dropout and layer normalisation."""
+    """Dropout Q-functions (Hiraoka et al., 2022), a preset of SAC.
+
+    It takes 20 updates for each environment step, and keeps them stable by dropout and layer
+    normalisation in its two critics.
+    """
 
     actor_q: Literal["min", "mean"] = "mean"
     policy_delay: Count = 20

@@ -4,22 +4,33 @@ With `bc_alpha` it is TD3+BC (Fujimoto and Gu, 2021), which learns from a datase
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-import gin
 import torch
 from torch import Tensor
 
-from trainer.algorithms.core.algorithm import Clock, Metrics, Sizes
+from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Metrics, Sizes, configurable
+from trainer.algorithms.core.losses import td_loss
 from trainer.algorithms.core.off_policy import OffPolicy, critic_metrics
 from trainer.config.setting_types import FIXED, Count, Fraction, NonNegative, Scheduled
-from trainer.experience.ring import Batch
+from trainer.experience.batches import Batch
 from trainer.networks.critics import QFunctions
+from trainer.networks.heads import DeterministicHead
 from trainer.networks.target import Target
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class TD3(OffPolicy):
+    """Twin delayed DDPG (Fujimoto et al., 2018): off-policy, for Box actions.
+
+    A deterministic actor climbs a Q-function, and explores by `action_noise`. To keep values from
+    being overestimated, a target takes the lesser of two critics at a noisy action, and the actor
+    moves only once in `policy_delay` updates. With `bc_alpha` it is TD3+BC, which learns offline.
+
+    Choose it with `train_rl.algorithm = @TD3`. docs/algorithms.md lists its settings.
+    """
+
     learning_rate: Scheduled = 1e-3
     hidden_sizes: Sizes = (400, 300)
     n_critics: Annotated[Count, FIXED] = 2
@@ -37,21 +48,24 @@ class TD3(OffPolicy):
     def build(self) -> None:
         self.require_actions(continuous=True)
         self.policy = self.make_policy("deterministic", theta=self.action_noise_theta)
-        features, actions = self.critic_features(), self.policy.head.packed
+        features = self.critic_features()
+        actions = self.policy.head.packed
         self.critic = QFunctions(
             features, actions, self.n_critics, self.critic_sizes, self.activation
         )
         self.critic_optimizer = self.make_optimizer(self.critic.parameters())
         self.actor_optimizer = self.make_optimizer(self.policy.own_parameters())
-        self.critic_target, self.actor_target = Target(self.critic), Target(self.policy)
+        self.critic_target = Target(self.critic)
+        self.actor_target = Target(self.policy)
 
     def prepare(self, clock: Clock) -> None:
-        self.policy.head.noise_scale.fill_(self.action_noise)
+        cast(DeterministicHead, self.policy.head).noise_scale.fill_(self.action_noise)
 
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
-        return self.update(batch, with_actor=(clock.gradient_steps + 1) % self.policy_delay == 0)
+        is_due = (clock.gradient_steps + 1) % self.policy_delay == 0
+        return self.update(batch, with_actor=is_due)
 
-    def update(self, batch: Batch, with_actor: bool) -> Metrics:
+    def update(self, batch: Batch[Tensor], with_actor: bool) -> Metrics:
         critic_loss, metrics = self.critic_loss(batch)
         self.critic_optimizer.step(critic_loss)
         if with_actor:
@@ -61,7 +75,7 @@ class TD3(OffPolicy):
             self.actor_target.follow(self.tau)
         return metrics
 
-    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+    def critic_loss(self, batch: Batch[Tensor]) -> tuple[Tensor, Metrics]:
         """Σᵢ E[(Qᵢ(s, a) − y)²], where y = r + γ minᵢ Q′ᵢ(s′, π′(s′) + clipped noise)."""
         with torch.no_grad():
             noise = self.target_policy_noise * torch.randn_like(batch.action)
@@ -70,10 +84,10 @@ class TD3(OffPolicy):
             next_q = self.critic_target(batch.next_obs, next_action).squeeze(2).amin(0)
             y = batch.reward + batch.discount * next_q
         q = self.critic(batch.obs, batch.action).squeeze(2)
-        loss = (batch.weight * (q - y).square()).mean() * self.n_critics
+        loss = td_loss(q, y, batch.weight)
         return loss, critic_metrics(loss, q, y)
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: Batch[Tensor]) -> Tensor:
         """−E[Q₁(s, π(s))]. TD3+BC scales that by λ = α / E|Q₁|, and adds E[(π(s) − a)²]."""
         action = self.policy(batch.obs)
         q = self.critic.of_first(batch.obs, action)
@@ -82,15 +96,20 @@ class TD3(OffPolicy):
         scale = self.bc_alpha / (q.detach().abs().mean() + 1e-8)
         return -scale * q.mean() + (action - batch.action).square().mean()
 
-    def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
+    def held_out_losses(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
         return {
             "loss/held_out": (self.policy(batch.obs) - batch.action).square().mean(1),
             "loss/held_out_td": self.critic_loss(batch)[1]["td_error"],
         }
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class DDPG(TD3):
+    """Deep deterministic policy gradient (Lillicrap et al., 2016), as a preset of TD3.
+
+    It has one critic, no noise on a target's action, and no delay of the actor.
+    """
+
     n_critics: Annotated[Count, FIXED] = 1
     policy_delay: Count = 1
     target_policy_noise: Scheduled = 0.0

@@ -1,42 +1,47 @@
 """What every bonus is, and all that the trainer does for one."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, Generic, NamedTuple, SupportsFloat
 
 import numpy as np
 from torch import nn
 
+from trainer.accelerate.nests import map_nest
 from trainer.algorithms.core.learner import Learner, Metrics, Setup, Sizes
 from trainer.config.setting_types import FIXED, Count, CountOrZero, Reference, Scheduled
-from trainer.envs.spec import Obs, take
+from trainer.envs.spec import Obs
 from trainer.errors import ConfigError
+from trainer.experience.batches import Array
 from trainer.networks.encoders import Features
 from trainer.networks.layers import Activation, mlp
 from trainer.networks.observations import Normalizer, Reader
 
 
-class Steps(NamedTuple):
+class Steps(NamedTuple, Generic[Array]):
     """Steps of a rollout, each [time * env, ...]: arrays, or in `update` a batch of tensors."""
 
     obs: Obs
-    action: Any
+    action: Array
     next_obs: Obs  # where an episode ended, its final observation
-    first: Any  # of an episode
-    last: Any  # terminated, truncated or skipped
-    skipped: Any  # not a transition: the environment was resetting
+    first: Array  # of an episode
+    last: Array  # terminated, truncated or skipped
+    skipped: Array  # not a transition: the environment was resetting
 
-    def take(self, rows: np.ndarray) -> "Steps":
-        obs, next_obs = take(self.obs, rows), take(self.next_obs, rows)
-        return Steps(obs, self.action[rows], next_obs, *[flag[rows] for flag in self[3:]])
+    def take(self, rows: np.ndarray) -> "Steps[Array]":
+        """These rows of every field."""
+        return map_nest(lambda array: array.take(rows, 0), self)
 
 
 class Curiosity(Learner):
-    """Subclasses define `bonus`, and if they have networks `build` and `update`.
+    """The base of reward bonuses, which `train_rl.curiosity` adds to an on-policy run.
 
-    It learns beside the agent, and like an algorithm has checked settings, a captured `update` and
-    `infer`, and state that is found by attribute. Its clock counts its own gradient steps.
+    A subclass defines `bonus`, and if it has networks `build` and `update`. It learns beside the
+    agent, and like an algorithm has checked settings, a captured `update` and `infer`, and state
+    that is found by attribute. Its clock counts its own gradient steps. docs/extending.md has an
+    example.
     """
 
     chosen_by: ClassVar[str] = "train_rl.curiosity"
@@ -63,12 +68,14 @@ class Curiosity(Learner):
         raise NotImplementedError
 
     def learn(self, steps: Steps) -> Metrics | None:
-        """Called after `bonus`. By default, one pass of `update` over the rollout."""
+        """Train on the rollout, after `bonus`. By default that is one pass of `update`."""
         rows = (~steps.skipped).nonzero()[0]
-        if len(rows) and type(self).update is not Learner.update:
-            size = min(self.batch_size, len(steps.skipped))
-            for batch in np.resize(self.rng.permutation(rows), (-(-len(rows) // size), size)):
-                self.update(steps.take(batch))
+        if not len(rows) or type(self).update is Learner.update:
+            return None
+        size = min(self.batch_size, len(steps.skipped))
+        count = math.ceil(len(rows) / size)  # The last batch is filled up from the first.
+        for batch in np.resize(self.rng.permutation(rows), (count, size)):
+            self.update(steps.take(batch))
         return None
 
     def make_embedding(self) -> nn.Sequential:
@@ -77,15 +84,17 @@ class Curiosity(Learner):
         return nn.Sequential(features, *self.make_mlp(features.size, self.embedding_size))
 
     def make_mlp(self, inputs: int, outputs: int) -> nn.Sequential:
+        """A new perceptron, with the hidden layers of `hidden_sizes` and `activation`."""
         sizes = [inputs, *self.hidden_sizes]
         return nn.Sequential(*mlp(sizes, self.activation), nn.Linear(sizes[-1], outputs))
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Add a value to the epoch's mean under `curiosity/<name>`."""
         self.setup.means.add(f"curiosity/{name}", float(value))
 
     @property
     def reader(self) -> Reader:
-        """Turns raw observations into floats. Its statistics follow the policy's until frozen."""
+        """The module that turns observations into floats, normalised as the policy's are."""
         if "_reader" not in self._modules:
             normalizer = Normalizer(self.spec, self.setup.normalize_observations)
             try:

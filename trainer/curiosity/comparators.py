@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class Distance(nn.Module):
-    """b − ‖e₁ − e₂‖², with b learned."""
+    """The comparator b − ‖e₁ − e₂‖², with b learned."""
 
     width = 1  # numbers held for each pair that `table` compares
 
@@ -25,7 +25,7 @@ class Distance(nn.Module):
 
 
 class Concatenated(nn.Module):
-    """The paper's: a perceptron on both embeddings, side by side."""
+    """The paper's comparator: a perceptron on both embeddings, side by side."""
 
     def __init__(self, layers: nn.Sequential) -> None:
         super().__init__()

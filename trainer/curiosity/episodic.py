@@ -1,16 +1,15 @@
 """Episodic curiosity through reachability (Savinov et al., 2019)."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import gin
 import numpy as np
 import torch
 import torch.nn.functional as F
 from absl import logging
 from torch import Tensor, nn
 
-from trainer.algorithms.core.learner import Metrics
+from trainer.algorithms.core.learner import Metrics, configurable
 from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Range, Scheduled
 from trainer.curiosity.base import Curiosity, Steps
 from trainer.curiosity.comparators import Concatenated, Distance
@@ -18,14 +17,25 @@ from trainer.curiosity.memory import EpisodicMemory
 from trainer.curiosity.pairs import History, Pairs
 from trainer.envs.spec import Obs
 from trainer.envs.suites import step_limit
+from trainer.experience.storage import Layout
 
-_HISTORY_STEPS, _HISTORY_BYTES = 163_840, 256 << 20
-_LONGEST_BLOCK, _BLOCK_FLOATS = 32, 1 << 23
-_EPISODES_TO_JUDGE, _HELD_OUT_PAIRS = 100, 512
+_HISTORY_STEPS = 163_840
+_HISTORY_BYTES = 256 << 20
+_LONGEST_BLOCK = 32  # steps that are compared with the memory at once
+_BLOCK_FLOATS = 1 << 23
+_EPISODES_TO_JUDGE = 100  # before episodes are found to be too short
+_HELD_OUT_PAIRS = 512
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class EpisodicCuriosity(Curiosity):
+    """Episodic curiosity (Savinov et al., 2019), a bonus for getting far from where one has been.
+
+    A network learns whether two observations are at most `k` steps apart. An observation earns a
+    bonus if it is far from those in the episode's memory, which noise on a screen does not make it.
+    Choose it with `train_rl.curiosity = @EpisodicCuriosity`. docs/curiosity.md lists its settings.
+    """
+
     scale: Scheduled = 0.03
     offset: float = 0.5
     k: Count = 5  # steps within which an observation is reachable
@@ -55,9 +65,13 @@ class EpisodicCuriosity(Curiosity):
         layout = {name: self.spec.observation_layout()[name] for name in self.reader.names}
         shape = self.n_envs, self.memory_size, self.embedding_size
         block = _BLOCK_FLOATS // (self.n_envs * self.memory_size * self.compare.width)
-        rule = self.percentile, self.similarity_threshold
-        self.memory = EpisodicMemory(layout, shape, *rule, min(max(block, 1), _LONGEST_BLOCK))
-        self._far, self._trained_at, self._has_warned = math.floor(self.gap * self.k), 0, False
+        block = min(max(block, 1), _LONGEST_BLOCK)
+        self.memory = EpisodicMemory(
+            layout, shape, self.percentile, self.similarity_threshold, block
+        )
+        self._far = math.floor(self.gap * self.k)
+        self._trained_at = 0
+        self._has_warned = False
         if self.load_from is None:
             self.history = History(layout, self.n_envs, self._rows(layout), self.k, self._far)
             limit = self.setup.with_env and self.setup.with_env(step_limit)
@@ -110,8 +124,8 @@ class EpisodicCuriosity(Curiosity):
     def _compare(self, stored: np.ndarray, current: np.ndarray) -> np.ndarray:
         return self.infer(self.compare.table, stored, current)
 
-    def _rows(self, layout: dict[str, Any]) -> int:
-        """Of the history. Left to choose, it keeps less of large observations."""
+    def _rows(self, layout: Layout) -> int:
+        """The vector steps in the history. Left to choose, it keeps less of large observations."""
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
         needed = self._far + 2
         if self.history_size is None:

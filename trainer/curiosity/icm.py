@@ -1,10 +1,9 @@
 """The intrinsic curiosity module (Pathak et al., 2017)."""
 
-import gin
 import torch
 from torch import Tensor, nn
 
-from trainer.algorithms.core.learner import Metrics
+from trainer.algorithms.core.learner import Metrics, configurable
 from trainer.config.setting_types import Fraction
 from trainer.curiosity.base import Steps
 from trainer.curiosity.surprise import Surprise
@@ -12,13 +11,21 @@ from trainer.envs.spec import EnvSpec
 from trainer.networks.actions import Clipped
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class ICM(Surprise):
+    """The intrinsic curiosity module (Pathak et al., 2017), a bonus for surprising outcomes.
+
+    It learns features by guessing the action between two observations, and the bonus is its error
+    in predicting the next features. Choose it with `train_rl.curiosity = @ICM`. docs/curiosity.md
+    lists its settings.
+    """
+
     beta: Fraction = 0.2  # the forward loss's share
 
     def build(self) -> None:
         super().build()
-        self.embedding, self.code = self.make_embedding(), ActionCode(self.spec)
+        self.embedding = self.make_embedding()
+        self.code = ActionCode(self.spec)
         self.inverse_model = self.make_mlp(2 * self.embedding_size, self.code.size)
         self.forward_model = self.make_mlp(
             self.embedding_size + self.code.size, self.embedding_size
@@ -52,8 +59,10 @@ class ActionCode(nn.Module):
         self.clip = Clipped(spec)
         self._parts: list[tuple[int, bool]] = []  # each one's width, and whether it is discrete
         for leaf in spec.actions:
-            is_discrete = leaf.kind == "discrete"
-            self._parts += [(n, True) for n in leaf.counts] if is_discrete else [(leaf.size, False)]
+            if leaf.kind == "discrete":
+                self._parts += [(count, True) for count in leaf.counts]
+            else:
+                self._parts.append((leaf.size, False))
         self.size = sum(width for width, _ in self._parts)
 
     def forward(self, action: Tensor) -> Tensor:

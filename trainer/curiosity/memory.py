@@ -30,7 +30,9 @@ class EpisodicMemory:
         block: int,
     ) -> None:
         self._n_envs, self._capacity, _ = shape
-        self._quantile, self._threshold, self._block = percentile / 100, threshold, block
+        self._quantile = percentile / 100
+        self._threshold = threshold
+        self._block = block
         slots = self._n_envs * self._capacity
         self._obs = allocate({k: ((slots, *s), dtype) for k, (s, dtype) in layout.items()}, None)
         self.embeddings = np.zeros(shape, np.float32)
@@ -61,6 +63,7 @@ class EpisodicMemory:
         return results[0].ravel(), results[1].ravel()
 
     def embed_again(self, embed: Embed) -> None:
+        """Embed the stored observations anew, after the network has changed."""
         if self.sizes.any():
             self.embeddings[self._filled()] = embed(self._stored())
 
@@ -95,7 +98,10 @@ def _scan(
     threshold: float,
     results: np.ndarray,
 ) -> None:
-    """`logits` is [env, step, candidate]: the memory's first slots, and then the block's steps."""
+    """Go through a block's steps in order: score each, and store it if it is new.
+
+    `logits` is [env, step, candidate]: the memory's first slots, and then the block's steps.
+    """
     n_envs, length, candidates = logits.shape
     capacity = embeddings.shape[1]
     highest = np.empty(capacity, np.float32)
@@ -131,8 +137,6 @@ def _quantile(logits: np.ndarray, columns: np.ndarray, q: float, highest: np.nda
                 highest[place] = highest[place - 1]
                 place -= 1
             highest[place] = value
-    below, above = (
-        1 / (1 + np.exp(-highest[kept - 1])),
-        1 / (1 + np.exp(-highest[max(kept - 2, 0)])),
-    )
+    below = 1 / (1 + np.exp(-highest[kept - 1]))
+    above = 1 / (1 + np.exp(-highest[max(kept - 2, 0)]))
     return below + (position - int(position)) * (above - below)

@@ -1,11 +1,12 @@
 """Recent observations, from which the reachability network gets its pairs."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from trainer.curiosity.base import Steps
 from trainer.envs.spec import Obs, take
+from trainer.experience.batches import Array
 from trainer.experience.storage import Layout, allocate
 from trainer.system.compiling import compiled
 
@@ -13,10 +14,12 @@ HELD_OUT_EVERY = 10  # episodes
 _LONGEST_STRETCH = 40  # in multiples of the distance from which a pair is far
 
 
-class Pairs(NamedTuple):
+class Pairs(NamedTuple, Generic[Array]):
+    """A batch of pairs of observations, and for each whether the two are near."""
+
     first: Obs
     second: Obs
-    near: Any  # 1.0 or 0.0
+    near: Array  # 1.0 or 0.0
 
 
 class History:
@@ -27,13 +30,17 @@ class History:
     """
 
     def __init__(self, layout: Layout, n_envs: int, rows: int, near: int, far: int) -> None:
-        self._n_envs, self._size, self._near, self._far = n_envs, rows * n_envs, near, far
+        self._n_envs = n_envs
+        self._size = rows * n_envs
+        self._near = near
+        self._far = far
         columns = {name: ((self._size, *shape), dtype) for name, (shape, dtype) in layout.items()}
         self._obs = allocate(columns, None)
         self._age = np.zeros(self._size, np.int32)  # earlier observations of the same episode
         self._held_out = np.zeros(self._size, bool)
         self._current = np.zeros((2, n_envs), np.int64)  # steps of this episode, episodes ended
-        self.end = self.longest = 0  # steps added, and the most that one episode had
+        self.end = 0  # steps added
+        self.longest = 0  # the most steps that one episode had
 
     @property
     def episodes(self) -> int:
@@ -45,8 +52,10 @@ class History:
         places = np.arange(self.end, self.end + len(age))[-self._size :] % self._size
         for name, column in self._obs.items():
             column[places] = steps.obs[name][-self._size :]
-        self._age[places], self._held_out[places] = age[-self._size :], held_out[-self._size :]
-        self.end, self.longest = self.end + len(age), max(self.longest, int(age.max()) + 1)
+        self._age[places] = age[-self._size :]
+        self._held_out[places] = held_out[-self._size :]
+        self.end += len(age)
+        self.longest = max(self.longest, int(age.max()) + 1)
 
     def draw(
         self, rng: np.random.Generator, batches: int, size: int, held_out: bool = False
@@ -78,7 +87,8 @@ class History:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._current, (self.end, self.longest) = state["current"], state["counts"]
+        self._current = state["current"]
+        self.end, self.longest = state["counts"]
         for column, saved in zip(self._columns(), state["columns"], strict=True):
             column[: self.end] = saved
 

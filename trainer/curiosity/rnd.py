@@ -1,15 +1,20 @@
 """Random network distillation (Burda et al., 2019)."""
 
-import gin
 from torch import Tensor
 
-from trainer.algorithms.core.learner import Metrics
+from trainer.algorithms.core.learner import Metrics, configurable
 from trainer.curiosity.base import Steps
 from trainer.curiosity.surprise import Surprise
 
 
-@gin.configurable(module="trainer", denylist=["setup"])
+@configurable()
 class RND(Surprise):
+    """Random network distillation (Burda et al., 2019), a bonus for unfamiliar observations.
+
+    A predictor learns to imitate a fixed random network, and its error is the bonus. Choose it with
+    `train_rl.curiosity = @RND`. docs/curiosity.md lists its settings.
+    """
+
     def build(self) -> None:
         super().build()
         self.target = self.make_embedding().requires_grad_(False)

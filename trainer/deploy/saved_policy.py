@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trainer.errors import ConfigError
+from trainer.networks.heads import Head
 from trainer.networks.policy import Policy
 from trainer.run.critics import Critics, build_critics, describe_undescribed_critics
 from trainer.run.trained_policy import TrainedPolicy
@@ -15,10 +16,14 @@ from trainer.storage.archives import DamagedError
 from trainer.storage.checkpoints import Checkpoint, find_checkpoint
 
 Maker = Callable[..., nn.Module]  # a class or function of the user's that makes a module
+HeadMaker = Callable[..., Head]
 
 
 def load_policy(
-    output_dir: str | os.PathLike, checkpoint: str | int = "last", encoder: Maker | None = None
+    output_dir: str | os.PathLike,
+    checkpoint: str | int = "last",
+    encoder: Maker | None = None,
+    head: HeadMaker | None = None,
 ) -> TrainedPolicy:
     """Load a run's policy, to act with it or to ask it for values and probabilities.
 
@@ -28,20 +33,24 @@ def load_policy(
         output_dir: The run's folder.
         checkpoint: 'last', 'best' or the number of an epoch.
         encoder: What made the policy's encoder, if that is one of your own.
+        head: What made the policy's head, if that is one of your own.
     """
     found = find_checkpoint(output_dir, checkpoint, ("policy",))
-    policy = read_policy(found, encoder)
+    policy = read_policy(found, encoder, head)
     return TrainedPolicy(policy, _critics_on_demand(found, policy, encoder))
 
 
-def read_policy(checkpoint: Checkpoint, encoder: Maker | None = None) -> Policy:
+def read_policy(
+    checkpoint: Checkpoint, encoder: Maker | None = None, head: HeadMaker | None = None
+) -> Policy:
     saved = checkpoint.read("policy")
     with torch.random.fork_rng(devices=[]):  # building draws weights, which we then replace
-        policy = Policy.from_description(saved["description"], encoder)
+        policy = Policy.from_description(saved["description"], encoder, head)
     try:
         policy.load_state_dict(saved["weights"])
     except RuntimeError as error:
-        raise ConfigError(f"The encoder does not fit the saved weights. {error}") from None
+        part = "encoder or the head" if saved["description"].get("has_own_head") else "encoder"
+        raise ConfigError(f"The {part} does not fit the saved weights. {error}") from None
     return policy.eval().requires_grad_(False)
 
 

@@ -10,7 +10,7 @@ from absl import logging
 from trainer.config import registry
 from trainer.config.setting_types import Reference, convert
 from trainer.deploy.onnx_export import to_onnx
-from trainer.deploy.saved_policy import Maker, read_policy
+from trainer.deploy.saved_policy import HeadMaker, Maker, read_policy
 from trainer.deploy.scoring import Score, score_policy
 from trainer.networks.policy import Policy
 from trainer.run import hardware
@@ -20,14 +20,20 @@ from trainer.storage.outputs import write_output
 
 
 def policy_of_run(
-    settings: Settings, checkpoint: str | int, encoder: Maker | None = None
+    settings: Settings,
+    checkpoint: str | int,
+    encoder: Maker | None = None,
+    head: HeadMaker | None = None,
 ) -> Policy:
-    """The run's policy, with `encoder`, or else with any that its config names."""
+    """The run's policy, with `encoder` and `head`, or else with any that its config names."""
     algorithm = settings.algorithm_class
     bound = gin.get_bindings(algorithm) if registry.configurable_of(algorithm) else {}
     named = encoder or bound.get("encoder") or algorithm.encoder
     encoder = convert(named, Reference | None, f"{algorithm.__name__}.encoder")
-    return read_policy(find_checkpoint(settings.output_dir or "", checkpoint, ("policy",)), encoder)
+    named = head or bound.get("head_class") or algorithm.head_class
+    head = convert(named, Reference | None, f"{algorithm.__name__}.head_class")
+    found = find_checkpoint(settings.output_dir or "", checkpoint, ("policy",))
+    return read_policy(found, encoder, head)
 
 
 def evaluate_policy(policy: Policy, settings: Settings, video: Path | None) -> Score:

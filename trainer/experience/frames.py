@@ -8,12 +8,15 @@ from trainer.experience.sparse import SparseRows
 
 
 class FrameStacks:
-    """Each row holds the newest frame. A stack that does not continue the one before it, as at an
-    episode's start, is also kept whole, so what is read is always exactly what was written.
+    """The ring's column for a stacked leaf, in which each row holds only the newest frame.
+
+    A stack that does not continue the one before it, as at an episode's start, is also kept whole,
+    so what is read is always exactly what was written.
     """
 
     def __init__(self, frames: np.ndarray, depth: int, folder: Path | None = None) -> None:
-        self._frames, self._depth = frames, depth
+        self._frames = frames
+        self._depth = depth
         rows, self._n_envs, *shape = frames.shape
         layout = {"stack": ((depth, *shape), frames.dtype)}
         self.whole = SparseRows(layout, rows, self._n_envs, folder)
@@ -40,9 +43,9 @@ class FrameStacks:
     def read(self, places: np.ndarray) -> np.ndarray:
         frames = self._frames.reshape(-1, *self._frames.shape[2:])
         sources = (places[:, None] - self._n_envs * np.arange(self._depth)[::-1]) % len(frames)
-        stacks, entries = frames.take(sources, axis=0), self.whole.entries.take(sources)
+        stacks = frames.take(sources, axis=0)
+        entries = self.whole.entries.take(sources)
         for i, position in zip(*entries.nonzero(), strict=True):  # the newest whole stack wins
-            stacks[i, : position + 1] = self.whole.pool["stack"][
-                entries[i, position], -position - 1 :
-            ]
+            whole = self.whole.pool["stack"][entries[i, position]]
+            stacks[i, : position + 1] = whole[-position - 1 :]
         return stacks

@@ -6,14 +6,15 @@ import gin
 import numpy as np
 
 from trainer.config.setting_types import Fraction, Positive, checked
-from trainer.experience.ring import Batch, Experience
+from trainer.experience.batches import Batch
+from trainer.experience.ring import Experience
 from trainer.experience.samplers import Uniform
 from trainer.system.compiling import compiled
 
 
 @compiled
 def set_leaves(tree: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
-    """Node i is the sum of nodes 2i and 2i + 1, recomputed so that rounding never accumulates."""
+    """Set leaves of a tree whose node i is the sum of 2i and 2i + 1. No rounding accumulates."""
     for i, leaf in enumerate(leaves):
         node = len(tree) // 2 + leaf
         tree[node] = values[i]
@@ -39,8 +40,9 @@ def find_leaves(tree: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 @gin.configurable(module="trainer")
 class Prioritized(Uniform):
-    """P(i) ∝ (|δᵢ| + eps)^alpha, with weights (N P(i))^−β over the batch's largest.
+    """A sampler that draws transitions with large TD errors more often (Schaul et al., 2016).
 
+    P(i) ∝ (|δᵢ| + eps)^alpha, and the weights are (N P(i))^−β over the batch's largest.
     β rises from `beta` to 1 over the run. A new transition gets the largest priority seen so far.
     """
 
@@ -48,16 +50,20 @@ class Prioritized(Uniform):
 
     @checked
     def __init__(self, alpha: Fraction = 0.6, beta: Fraction = 0.4, eps: Positive = 1e-6) -> None:
-        self.alpha, self.beta, self.eps = alpha, beta, eps
+        self.alpha = alpha
+        self.beta = beta
+        self.eps = eps
         self._tree = np.zeros(0)
-        self._largest, self._known = 1.0, 0
+        self._largest = 1.0
+        self._known = 0  # the index up to which transitions have a priority
 
     def sample(self, experience: Experience, size: int, progress: float = 0.0) -> Batch:
         self._admit(experience)
         capacity = len(self._tree) // 2
         leaves = find_leaves(self._tree, (np.arange(size) + self.rng.random(size)) / size)
         priorities = self._tree[capacity + leaves]
-        weight = (priorities.min() / priorities) ** (self.beta + (1 - self.beta) * min(progress, 1))
+        beta = self.beta + (1 - self.beta) * min(progress, 1)
+        weight = (priorities.min() / priorities) ** beta
         indices = experience.start + (leaves - experience.start) % capacity
         return experience.batch(indices, self.gamma, self.return_steps, weight.astype(np.float32))
 
@@ -79,7 +85,8 @@ class Prioritized(Uniform):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._tree = np.zeros(2 * state["capacity"])
         set_leaves(self._tree, np.arange(len(state["leaves"])), state["leaves"])
-        self._largest, self._known = state["largest"], state["known"]
+        self._largest = state["largest"]
+        self._known = state["known"]
 
     def _admit(self, experience: Experience) -> None:
         capacity = experience.steps * experience.n_envs
@@ -87,7 +94,6 @@ class Prioritized(Uniform):
             self._tree = np.zeros(2 * capacity)
         if self._known < experience.end:
             new = np.arange(max(self._known, experience.start), experience.end)
-            set_leaves(
-                self._tree, new % capacity, self._largest * ~experience.column("skipped", new)
-            )
+            priorities = np.where(experience.column("skipped", new), 0.0, self._largest)
+            set_leaves(self._tree, new % capacity, priorities)
             self._known = experience.end

@@ -1,78 +1,51 @@
 """One [time, env] ring behind rollouts, replay and datasets."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from trainer.envs.spec import Obs
 from trainer.envs.vector.base import Step
+from trainer.errors import ConfigError
+from trainer.experience.batches import NO_EXTRAS, NO_INFO, Batch, Rollout, Transitions
 from trainer.experience.frames import FrameStacks
-from trainer.experience.returns import lambda_returns, n_step_returns
+from trainer.experience.returns import n_step_returns
 from trainer.experience.sparse import SparseRows
 from trainer.experience.storage import Layout, allocate
 
 _SEGMENT_BYTES = 64 << 20
 _FLAGS = ("terminated", "truncated", "skipped")
+_FLOAT = np.dtype(np.float32)
 
 
-class Batch(NamedTuple):
-    """Transitions, each [batch, ...]: arrays when sampled, tensors inside `update`."""
-
-    obs: Obs
-    action: Any
-    reward: Any  # the discounted sum over n steps
-    discount: Any  # γⁿ, and 0 after termination
-    next_obs: Obs
-    weight: Any  # the sampler's importance weights
-    indices: Any  # time * n_envs + env
+def with_extras(step: Step, extras: Mapping[str, np.ndarray]) -> Step:
+    """The step with a policy's extra values, which travel to the ring beside its `info`."""
+    return step._replace(info=step.info | {_extra(name): x for name, x in extras.items()})
 
 
-class Transitions(NamedTuple):
-    """Consecutive rows of a dataset, each [row, ...]."""
-
-    obs: Obs
-    action: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    skipped: np.ndarray  # no transition; such a row is terminated, and the one before has ended
-    next_obs: Obs  # the next row's `obs`, unless the episode ends
-
-
-class Rollout(NamedTuple):
-    """The latest steps. `obs` and `action` are flattened to [time * env, ...]."""
-
-    obs: Obs
-    action: np.ndarray
-    reward: np.ndarray  # [time, env], as are the flags
-    terminated: np.ndarray
-    truncated: np.ndarray
-    skipped: np.ndarray  # not transitions: the environment was resetting
-    edges: np.ndarray  # the flat rows whose next observation is not in `obs`
-    edge_obs: Obs  # and those observations
-
-    def returns(
-        self, value: np.ndarray, value_of: Callable[[Obs], np.ndarray], gamma: float, lam: float
-    ) -> np.ndarray:
-        """Flat λ-returns, given the values of `obs` and a way to get those of `edge_obs`."""
-        n_envs = self.reward.shape[1]
-        next_value = np.zeros(self.reward.size, np.float32)
-        next_value[:-n_envs] = value[n_envs:]
-        next_value[self.edges] = value_of(self.edge_obs)
-        flags = self.terminated, self.truncated
-        return lambda_returns(
-            self.reward, next_value.reshape(-1, n_envs), *flags, gamma, lam
-        ).ravel()
+def _extra(name: str) -> str:
+    return f"extra {name}"
 
 
 class Experience:
-    """Holds the last `steps` vector steps. Observations are stored once, raw, in their own dtype.
+    """The ring of a run's latest steps, which `learn` reads through `latest` or a sampler.
 
-    Row t holds observation t and what followed it, so the next observation is in row t + 1, or
-    among the sparse final observations where an episode ended.
+    Observations are stored once, raw, in their own dtype. Row t holds observation t and what
+    followed it, so the next observation is in row t + 1, or among the sparse final observations
+    where an episode ended.
+
+    Args:
+        observations: The shape and dtype of each leaf.
+        action: The shape and dtype of an action.
+        n_envs: The environments in a vector step.
+        steps: The vector steps that it holds.
+        stacked: The leaves that are stacks of frames, of which it stores one a step.
+        folder: A folder on the disk that it is mapped to. None keeps it in memory.
+        info_keys: The numbers that it takes from each step's `info`.
+        extras: The shape of each value that the policy stores, by name.
     """
 
     def __init__(
@@ -83,28 +56,41 @@ class Experience:
         steps: int,
         stacked: Sequence[str] = (),
         folder: Path | None = None,
+        info_keys: Sequence[str] = (),
+        extras: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
-        self.n_envs, self.steps = n_envs, steps
+        self.n_envs = n_envs
+        self.steps = steps
         self.time = 0  # vector steps added so far
         self.given = 0  # the first of them, which came from a dataset
         self.on_disk = folder is not None
-        self.reward_scale, self.reward_limit = 1.0, math.inf  # applied when rewards are read
+        self.reward_scale = 1.0  # applied when rewards are read, as is the limit
+        self.reward_limit = math.inf
         self.any_skipped = False
-        self._depth = max((observations[name][0][0] for name in stacked), default=1)
-        self._rows = steps + self._depth  # the current observation, and an old stack's frames
+        depth = max((observations[name][0][0] for name in stacked), default=1)
+        self._rows = steps + depth  # with the current observation, and an old stack's frames
         self._size = self._rows * n_envs  # a place in the ring is an index modulo this
-        columns: Layout = {
-            **{k: (shape[k in stacked :], dtype) for k, (shape, dtype) in observations.items()},
-            "action": action,
-            "reward": ((), np.dtype(np.float32)),
-            **dict.fromkeys(_FLAGS, ((), np.dtype(bool))),
-        }
-        sized = {k: ((self._rows, n_envs, *shape), dtype) for k, (shape, dtype) in columns.items()}
+
+        layout: Layout = {}
+        for name, (shape, dtype) in observations.items():
+            layout[name] = (shape[1:] if name in stacked else shape), dtype
+        layout["action"] = action
+        layout["reward"] = (), _FLOAT
+        layout |= dict.fromkeys(_FLAGS, ((), np.dtype(bool)))
+        # Each key of a step's `info` has a column, and the extras come in it too.
+        extras = extras or {}
+        shapes = dict.fromkeys(info_keys, ()) | {_extra(k): shape for k, shape in extras.items()}
+        self._from_info = {key: f"info/{key}" for key in shapes}
+        self._info_columns = {key: self._from_info[key] for key in info_keys}
+        self._extra_columns = {name: self._from_info[_extra(name)] for name in extras}
+        for key, shape in shapes.items():
+            layout[self._from_info[key]] = tuple(shape), _FLOAT
+
+        sized = {k: ((self._rows, n_envs, *shape), dtype) for k, (shape, dtype) in layout.items()}
         self._columns = allocate(sized, folder)
-        self._flat = {
-            k: a.reshape(self._rows * n_envs, *a.shape[2:]) for k, a in self._columns.items()
-        }
-        self.terminated, self.truncated = self._columns["terminated"], self._columns["truncated"]
+        self._flat = {k: x.reshape(self._size, *x.shape[2:]) for k, x in self._columns.items()}
+        self.terminated = self._columns["terminated"]
+        self.truncated = self._columns["truncated"]
         self._stacks = {
             k: FrameStacks(self._columns[k], observations[k][0][0], folder) for k in stacked
         }
@@ -119,6 +105,7 @@ class Experience:
 
     @property
     def end(self) -> int:
+        """The index after that of the newest transition."""
         return self.time * self.n_envs
 
     @property
@@ -135,53 +122,54 @@ class Experience:
         self._write_obs(self.time % self._rows, obs, continues=False)
 
     def add(self, action: np.ndarray, step: Step) -> None:
-        row, columns = self.time % self._rows, self._columns
+        """Store one vector step: the actions, and what followed them."""
+        row = self.time % self._rows
+        columns = self._columns
         columns["action"][row] = action
         columns["reward"][row] = step.reward
+        for key, name in self._from_info.items():
+            columns[name][row] = step.info[key]
         if self._has_flags[row]:
             self._has_flags[row] = False
             self._finals.clear_row(row)
             for name in _FLAGS:
                 columns[name][row] = False
         if step.ended or step.skipped:
-            self._has_flags[row] = True
-            self.terminated[row], self.truncated[row] = step.terminated, step.truncated
-            self._finals.put(
-                [row * self.n_envs + env for env in step.ended], step.final_obs, step.ended
-            )
-            if skipped := list(step.skipped):
-                self._truncate(skipped)
-                self.any_skipped = columns["skipped"][row, skipped] = True
-                self.terminated[row, skipped], columns["reward"][row, skipped] = True, 0
+            self._write_ends(row, step)
         self.time += 1
         self._write_obs(self.time % self._rows, step.obs)
 
     def fill(self, pieces: Iterable[Transitions], count: int) -> None:
-        """Begin an empty ring with `count` rows. Each environment's column takes an equal stretch
-        of them, whose last episode ends there as truncated.
+        """Begin an empty ring with a dataset's `count` rows.
+
+        Each environment's column takes an equal stretch, whose last episode ends as truncated.
         """
-        steps, flat, first = -(-count // self.n_envs), self._flat, 0
+        steps = math.ceil(count / self.n_envs)
+        first = 0
         for piece in pieces:
-            env, time = np.divmod(np.arange(first, first := first + len(piece.reward)), steps)
+            env, time = np.divmod(np.arange(first, first + len(piece.reward)), steps)
+            first += len(piece.reward)
             places = time * self.n_envs + env
             truncated = piece.truncated | ((time == steps - 1) & ~piece.terminated)
             columns = piece._asdict() | piece.obs | {"truncated": truncated}
-            for name in flat.keys() - self._stacks.keys():
-                flat[name][places] = columns[name]
+            for name in self._flat.keys() - self._stacks.keys():
+                self._flat[name][places] = columns[name]
             for name, stacks in self._stacks.items():
                 stacks.fill(places, piece.obs[name])
             ends = (piece.terminated | truncated) & ~piece.skipped
             self._finals.put_many(places[ends], {k: x[ends] for k, x in piece.next_obs.items()})
-        env, time = np.divmod(np.arange(count, steps * self.n_envs), steps)
-        self._columns["skipped"][time, env] = self.terminated[time, env] = True
+        env, time = np.divmod(np.arange(count, steps * self.n_envs), steps)  # the places left over
+        self._columns["skipped"][time, env] = True
+        self.terminated[time, env] = True
         self._has_flags[:steps] = b"\1" * steps
         self.time = self.given = steps
         self.any_skipped = bool(self.flags("skipped").any())
 
     def set_aside(self, indices: np.ndarray) -> None:
-        """Samplers pass these transitions over, and no return reaches them. `batch` reads them."""
-        skipped, before = self._flat["skipped"], indices[indices >= self.n_envs] - self.n_envs
-        self.any_skipped = skipped[indices] = True
+        """Keep these transitions from samplers and from returns. `batch` can still read them."""
+        self._flat["skipped"][indices] = True
+        self.any_skipped = True
+        before = indices[indices >= self.n_envs] - self.n_envs
         before = before[~np.any([self._flat[name][before] for name in _FLAGS], 0)]
         self._finals.put_many(before, self.next_obs(before))
         self._flat["truncated"][before] = True
@@ -191,7 +179,7 @@ class Experience:
         return self._flat[name][: self.end]
 
     def add_to_rewards(self, bonus: np.ndarray) -> None:
-        """`bonus` is [time, env], for the latest steps."""
+        """Add a [time, env] bonus to the rewards of the latest steps."""
         self._columns["reward"][np.arange(self.time - len(bonus), self.time) % self._rows] += bonus
 
     def column(self, name: str, indices: np.ndarray) -> np.ndarray:
@@ -199,34 +187,67 @@ class Experience:
         return self._read(name, indices % self._size)
 
     def obs(self, indices: np.ndarray) -> Obs:
+        """The observations that these transitions began with."""
         return self._obs_at(indices % self._size)
 
     def next_obs(self, indices: np.ndarray) -> Obs:
+        """The observations that they led to, which at an episode's end is its final one."""
         return self._obs_after(indices % self._size, (indices + self.n_envs) % self._size)
 
     def scaled(self, reward: np.ndarray) -> np.ndarray:
+        """Raw rewards as a loss gets them: normalised and clipped, if the run does that."""
         limit = self.reward_limit
         return np.clip(reward * self.reward_scale, -limit, limit).astype(np.float32, copy=False)
 
     def latest(self, steps: int) -> Rollout:
+        """The last `steps` vector steps, or as many as it holds."""
         indices = np.arange(max(self.end - steps * self.n_envs, self.start), self.end)
-        reward, *flags = (
-            self.column(k, indices).reshape(-1, self.n_envs) for k in ("reward", *_FLAGS)
-        )
-        is_edge = flags[1].copy()
+        places = indices % self._size
+
+        def by_time(name: str) -> np.ndarray:
+            return self._read(name, places).reshape(-1, self.n_envs)
+
+        truncated = by_time("truncated")
+        is_edge = truncated.copy()
         is_edge[-1] = True
         edges = is_edge.ravel().nonzero()[0]
-        data = self.obs(indices), self.column("action", indices), self.scaled(reward)
-        return Rollout(*data, flags[0], flags[1], flags[2], edges, self.next_obs(indices[edges]))
-
-    def batch(self, indices: np.ndarray, gamma: float, steps: int = 1, weight: Any = None) -> Batch:
-        ring = self._columns["reward"], self.terminated, self.truncated
-        reward, discount, ones, first, last, following = n_step_returns(
-            indices, self.end, *ring, steps, gamma, self.reward_scale, self.reward_limit
+        return Rollout(
+            obs=self._obs_at(places),
+            action=self._read("action", places),
+            reward=self.scaled(by_time("reward")),
+            terminated=by_time("terminated"),
+            truncated=truncated,
+            skipped=by_time("skipped"),
+            edges=edges,
+            edge_obs=self.next_obs(indices[edges]),
+            info=self._read_each(self._info_columns, places) or NO_INFO,
+            extras=self._read_each(self._extra_columns, places) or NO_EXTRAS,
         )
-        obs, next_obs = self._obs_at(first), self._obs_after(last, following)
-        weight = ones if weight is None else weight
-        return Batch(obs, self._read("action", first), reward, discount, next_obs, weight, indices)
+
+    def batch(
+        self, indices: np.ndarray, gamma: float, steps: int = 1, weight: np.ndarray | None = None
+    ) -> Batch[np.ndarray]:
+        """The transitions at these indices, each followed for up to `steps` steps."""
+        reward, discount, ones, first, last, following = self._follow(
+            "reward", indices, steps, gamma, self.reward_scale, self.reward_limit
+        )
+        batch = Batch(
+            self._obs_at(first),
+            self._read("action", first),
+            reward,
+            discount,
+            self._obs_after(last, following),
+            ones if weight is None else weight,
+            indices,
+        )
+        if not self._from_info:
+            return batch
+        info = {
+            key: self._follow(name, indices, steps, gamma, 1.0, math.inf)[0]
+            for key, name in self._info_columns.items()
+        }
+        extras = self._read_each(self._extra_columns, first)
+        return batch._replace(info=info or NO_INFO, extras=extras or NO_EXTRAS)
 
     @property
     def oldest_needed(self) -> int:
@@ -248,7 +269,12 @@ class Experience:
             }
 
     def load_segment(self, segment: dict[str, Any]) -> None:
-        """Oldest first. The last one sets the time."""
+        """Put back one of `segments`. Load the oldest first, since the last sets the time."""
+        for name in sorted(segment["columns"].keys() ^ self._flat.keys()):
+            raise ConfigError(
+                f"The run cannot resume: either its stored steps or this config's lack "
+                f"'{name.removeprefix('info/')}'. Start a new run with --init_from."
+            )
         places = self._places(segment["first"], segment["last"])
         for name, values in segment["columns"].items():
             self._flat[name][places] = values
@@ -263,11 +289,24 @@ class Experience:
             return self._stacks[name].read(places)
         return self._flat[name].take(places, 0)
 
+    def _read_each(self, columns: dict[str, str], places: np.ndarray) -> dict[str, np.ndarray]:
+        return {key: self._read(name, places) for key, name in columns.items()}
+
+    def _follow(
+        self, name: str, indices: np.ndarray, steps: int, gamma: float, scale: float, limit: float
+    ) -> tuple[np.ndarray, ...]:
+        """`n_step_returns` of a column."""
+        column, terminated, truncated = self._columns[name], self.terminated, self.truncated
+        return n_step_returns(
+            indices, self.end, column, terminated, truncated, steps, gamma, scale, limit
+        )
+
     def _obs_at(self, places: np.ndarray) -> Obs:
         return {name: self._read(name, places) for name in self._finals.pool}
 
     def _obs_after(self, places: np.ndarray, following: np.ndarray) -> Obs:
-        self._finals.overlay(places, obs := self._obs_at(following))
+        obs = self._obs_at(following)
+        self._finals.overlay(places, obs)
         return obs
 
     def _sparse(self) -> list[SparseRows]:
@@ -282,13 +321,27 @@ class Experience:
         for name, stacks in self._stacks.items():
             stacks.write(row, obs[name], continues)
 
+    def _write_ends(self, row: int, step: Step) -> None:
+        """Store the flags and final observations of a step that has any."""
+        self._has_flags[row] = True
+        self.terminated[row] = step.terminated
+        self.truncated[row] = step.truncated
+        places = [row * self.n_envs + env for env in step.ended]
+        self._finals.put(places, step.final_obs, step.ended)
+        if skipped := list(step.skipped):
+            self._truncate(skipped)
+            self.any_skipped = True
+            self._columns["skipped"][row, skipped] = True
+            self._columns["reward"][row, skipped] = 0
+            self.terminated[row, skipped] = True
+
     def _truncate(self, envs: Sequence[int]) -> None:
         """End these environments' episodes at the current observation."""
         row = (self.time - 1) % self._rows
-        envs = [
-            e for e in envs if self.time and not (self.terminated[row, e] or self.truncated[row, e])
-        ]
-        if envs:
-            self._has_flags[row] = self.truncated[row, envs] = True
-            finals = self.obs(self.end + np.array(envs))
-            self._finals.put([row * self.n_envs + env for env in envs], finals, range(len(envs)))
+        running = [e for e in envs if not (self.terminated[row, e] or self.truncated[row, e])]
+        if self.time and running:
+            self._has_flags[row] = True
+            self.truncated[row, running] = True
+            finals = self.obs(self.end + np.array(running))
+            places = [row * self.n_envs + env for env in running]
+            self._finals.put(places, finals, range(len(running)))

@@ -1,40 +1,64 @@
 """Ways to choose transitions for a batch."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import gin
 import numpy as np
 
 from trainer.config.setting_types import Count, checked
+from trainer.envs.spec import EnvSpec
 from trainer.errors import ConfigError, RunError
+from trainer.experience.batches import Batch
 from trainer.experience.returns import steps_to_episode_end
-from trainer.experience.ring import Batch, Experience
+from trainer.experience.ring import Experience
+
+
+class _RunAccess(Protocol):
+    with_env: Callable[..., Any] | None
+
+
+class Replaying(Protocol):
+    """What a sampler may read of the algorithm that uses it."""
+
+    rng: np.random.Generator
+    spec: EnvSpec
+    gamma: float
+    return_steps: int
+    batch_size: int
+
+    @property
+    def setup(self) -> _RunAccess: ...
 
 
 @gin.configurable(module="trainer")
 class Uniform:
-    """Every stored transition equally, with replacement. The base of the other samplers."""
+    """The sampler that draws every stored transition equally, with replacement.
+
+    It is the base of the other samplers, which override `choose` or `sample`.
+    """
 
     depends_on_length = False  # whether `sample` reads `progress`
 
-    def prepare(self, algorithm: Any) -> None:
-        """Called once, before training, with the algorithm that will use it."""
-        self.rng: np.random.Generator = algorithm.rng
-        self.gamma, self.return_steps = algorithm.gamma, algorithm.return_steps
+    def prepare(self, algorithm: Replaying) -> None:
+        """Take what it needs from the algorithm. Called once, before training."""
+        self.rng = algorithm.rng
+        self.gamma = algorithm.gamma
+        self.return_steps = algorithm.return_steps
 
     def sample(self, experience: Experience, size: int, progress: float = 0.0) -> Batch:
-        """`progress` is the share of the run that is done."""
+        """A batch of `size` transitions. `progress` is the share of the run that is done."""
         return experience.batch(self.choose(experience, size), self.gamma, self.return_steps)
 
     def choose(self, experience: Experience, size: int) -> np.ndarray:
+        """The indices of `size` transitions, none of them skipped."""
         indices = (self.rng.random(size) * len(experience)).astype(np.int64) + experience.start
         while experience.any_skipped and (bad := experience.column("skipped", indices)).any():
             indices[bad] = self.rng.integers(experience.start, experience.end, bad.sum())
         return indices
 
     def report(self, indices: np.ndarray, errors: np.ndarray) -> None:
-        """Told each transition's absolute TD error after its update."""
+        """Take note of each transition's absolute TD error, after its update."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -45,14 +69,22 @@ class Uniform:
 
 def shuffled(rows: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Each row once, in batches. A single row left over has no spread, so it joins the last."""
-    rows = rng.permutation(rows) if size < len(rows) else rows
-    for start in range(0, max(len(rows) - (size > 1), 1), size):
-        yield rows[start : start + size + (size > 1 and start + size + 1 == len(rows))]
+    if size < len(rows):
+        rows = rng.permutation(rows)
+    start = 0
+    while True:
+        end = start + size
+        if size > 1 and end + 1 == len(rows):
+            end += 1
+        yield rows[start:end]
+        if end >= len(rows):
+            return
+        start = end
 
 
 @gin.configurable(module="trainer")
 class WithoutReplacement(Uniform):
-    """Each stored transition once, in random order, before any is repeated."""
+    """A sampler that draws each stored transition once, in random order, before any twice."""
 
     def __init__(self) -> None:
         self._queue = np.zeros(0, np.int64)
@@ -73,7 +105,10 @@ class WithoutReplacement(Uniform):
 
 @gin.configurable(module="trainer")
 class Slices(Uniform):
-    """Runs of `length` consecutive steps of one episode. A batch reshapes to [slices, length]."""
+    """A sampler of runs of `length` consecutive steps, each inside one episode.
+
+    A batch reshapes to [slice, length], so `length` must divide `batch_size`.
+    """
 
     _ATTEMPTS = 1000
 
@@ -81,7 +116,7 @@ class Slices(Uniform):
     def __init__(self, length: Count = 8) -> None:
         self.length = length
 
-    def prepare(self, algorithm: Any) -> None:
+    def prepare(self, algorithm: Replaying) -> None:
         super().prepare(algorithm)
         if algorithm.batch_size % self.length:
             raise ConfigError(
@@ -91,7 +126,8 @@ class Slices(Uniform):
             )
 
     def choose(self, experience: Experience, size: int) -> np.ndarray:
-        starts, flags = np.zeros(0, np.int64), (experience.terminated, experience.truncated)
+        starts = np.zeros(0, np.int64)
+        flags = experience.terminated, experience.truncated
         for _ in range(self._ATTEMPTS):
             drawn = super().choose(experience, size)
             room = steps_to_episode_end(drawn, experience.end, *flags, self.length - 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,10 +10,12 @@ from trainer.experience.storage import Layout, allocate
 
 
 class SparseRows:
-    """A place is `row * n_envs + env`. The pool grows as needed and reuses freed entries."""
+    """A pool of values by place, `row * n_envs + env`. It grows, and reuses freed entries."""
 
     def __init__(self, layout: Layout, rows: int, n_envs: int, folder: Path | None = None) -> None:
-        self._n_envs, self._layout, self._folder = n_envs, layout, folder
+        self._n_envs = n_envs
+        self._layout = layout
+        self._folder = folder
         self.entries = np.zeros(rows * n_envs, np.int32)  # 0 where there is no value
         self.pool = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in layout.items()}
         self._free: list[int] = []
@@ -46,11 +47,13 @@ class SparseRows:
             for name, pool in self.pool.items():
                 target[name][hits] = pool.take(entries[hits], axis=0)
 
-    def dump(self, places: np.ndarray) -> Any:
+    def dump(self, places: np.ndarray) -> tuple[np.ndarray, Obs]:
+        """The positions in `places` that have a value, and those values."""
         hits = self.entries[places].nonzero()[0]
         return hits, {name: pool[self.entries[places[hits]]] for name, pool in self.pool.items()}
 
-    def load(self, places: np.ndarray, dumped: Any) -> None:
+    def load(self, places: np.ndarray, dumped: tuple[np.ndarray, Obs]) -> None:
+        """Replace the values of whole rows by what `dump` gave."""
         for row in (places[:: self._n_envs] // self._n_envs).tolist():
             self.clear_row(row)
         self.put(places[dumped[0]].tolist(), dumped[1], range(len(dumped[0])))
@@ -59,7 +62,8 @@ class SparseRows:
         return self._free.pop() if self._free else self._reserve(1)
 
     def _reserve(self, count: int) -> int:
-        first, self._unused = self._unused, self._unused + count
+        first = self._unused
+        self._unused += count
         if self._unused > len(next(iter(self.pool.values()))):
             size = self._unused + self._unused // 2 + 8
             layout = {k: ((size, *shape), dtype) for k, (shape, dtype) in self._layout.items()}

@@ -16,15 +16,36 @@ _UNBOUNDED = 1e30  # Gymnasium's environments often write "no limit" as the larg
 
 
 def is_continuous(spec: EnvSpec) -> bool:
+    """Whether every entry of an action comes from a Box."""
     return not spec.choices
 
 
 def is_enumerable(spec: EnvSpec) -> bool:
+    """Whether actions are discrete, and few enough for a network to have an output for each."""
     all_discrete = all(leaf.kind == "discrete" for leaf in spec.actions)
     return spec.is_discrete or (all_discrete and math.prod(spec.choices) <= MAX_JOINT_ACTIONS)
 
 
-class Clipped(nn.Module):
+class ActionForm(nn.Module):
+    """The form in which a head gives actions, and the ring stores them. Calling it packs one."""
+
+    layout: tuple[tuple[int, ...], np.dtype]  # the shape and dtype of one action
+    can_draw = False  # whether it has `random`
+
+    def inverse(self, packed: np.ndarray) -> np.ndarray:
+        """Packed actions, such as a dataset's, in this form."""
+        raise NotImplementedError
+
+    def random(self, n: int, mask: Tensor | None) -> Tensor:
+        """`n` actions, drawn uniformly from the legal ones."""
+        raise NotImplementedError
+
+    def legal(self, mask: Tensor | None) -> Tensor | None:
+        """The environment's mask, with one flag for each option that the head chooses among."""
+        return mask
+
+
+class Clipped(ActionForm):
     """The packed action itself, which only has to be brought inside its limits."""
 
     low: Tensor
@@ -32,8 +53,9 @@ class Clipped(nn.Module):
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__()
-        self.layout, self._has_box = spec.action_layout(), spec.action_size > len(spec.choices)
-        lows = [leaf.low * (leaf.kind == "box") for leaf in spec.actions]
+        self.layout = spec.action_layout()
+        self._has_box = spec.action_size > len(spec.choices)
+        lows = [leaf.low if leaf.kind == "box" else np.zeros(leaf.size) for leaf in spec.actions]
         highs = [leaf.high if leaf.kind == "box" else leaf.counts for leaf in spec.actions]
         for name, bounds in (("low", lows), ("high", highs)):
             joined = np.concatenate([np.ravel(bound).astype(np.float64) for bound in bounds])
@@ -48,6 +70,8 @@ class Clipped(nn.Module):
 
 class Scaled(Clipped):
     """Box actions in [−1, 1]. A side with no limit is stretched by a logarithm."""
+
+    can_draw = True
 
     centre: Tensor
     reach: Tensor
@@ -72,13 +96,12 @@ class Scaled(Clipped):
         packed = self.centre + self.reach * action
         if self._is_open:  # which reaches about ±14
             half = action.clamp(-1 + 1e-6, 1 - 1e-6) / 2
-            packed = (
-                packed + self.open_below * (0.5 + half).log() - self.open_above * (0.5 - half).log()
-            )
+            packed = packed + self.open_below * (0.5 + half).log()
+            packed = packed - self.open_above * (0.5 - half).log()
         return super().forward(packed)
 
     def inverse(self, packed: np.ndarray) -> np.ndarray:
-        """NaN where an action is beyond the reach of an open side."""
+        """Packed actions in [−1, 1], with NaN where one is beyond the reach of an open side."""
         centre, reach = (x.cpu().numpy().astype(np.float64) for x in (self.centre, self.reach))
         below, above = (x.cpu().numpy() > 0 for x in (self.open_below, self.open_above))
         x = packed - centre
@@ -95,16 +118,19 @@ class Scaled(Clipped):
         return 2 * torch.rand(n, len(self.low), device=self.low.device) - 1
 
 
-class Enumerated(nn.Module):
+class Enumerated(ActionForm):
     """An index into all combinations of an action's discrete entries."""
 
-    table: Tensor
-    flags: Tensor
+    can_draw = True
+
+    table: Tensor  # [combination, entry]
+    flags: Tensor  # for each entry of each combination, its place in a mask
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__()
-        self.layout: tuple[tuple[int, ...], np.dtype] = (), np.dtype(np.int64)
-        self.count, self._is_index = math.prod(spec.choices), spec.is_discrete
+        self.layout = (), np.dtype(np.int64)
+        self.count = math.prod(spec.choices)
+        self._is_index = spec.is_discrete
         self._choices = spec.choices
         table = torch.tensor(list(itertools.product(*map(range, spec.choices))))
         offsets = torch.tensor(np.cumsum([0, *spec.choices[:-1]]))

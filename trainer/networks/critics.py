@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.envs.spec import MASK, Obs
-from trainer.networks.actions import Clipped, Enumerated
-from trainer.networks.distributions import one_hot
+from trainer.networks.actions import ActionForm, Enumerated
+from trainer.networks.distributions import Distribution, one_hot
 from trainer.networks.encoders import BUILT_IN, Features
+from trainer.networks.heads import StateDependentHead, StochasticHead
 from trainer.networks.layers import Ensemble, init_orthogonal, mlp
 from trainer.networks.memory import Sequences
 from trainer.networks.policy import Policy
 
 
 class ValueFunction(nn.Module):
-    """V(s), as [batch]."""
+    """V(s), as [batch]. `extra` counts inputs beside the features, such as a memory's output."""
 
     def __init__(
         self, features: Features, hidden_sizes: Sequence[int], activation: str, extra: int = 0
@@ -37,6 +37,7 @@ class ValueFunction(nn.Module):
         return self.from_features(self.features(obs))
 
     def from_features(self, x: Tensor) -> Tensor:
+        """The value, from features that have been computed already."""
         return self.output(self.body(x)).squeeze(-1)
 
 
@@ -48,40 +49,59 @@ class ActorCritic(nn.Module):
 
     def __init__(self, policy: Policy, critic: ValueFunction) -> None:
         super().__init__()
-        self.policy, self.critic = policy, critic
+        self.policy = policy
+        self.critic = critic
 
-    def forward(self, obs: Obs, sequences: Sequences | None = None) -> tuple[Any, Tensor]:
-        policy, mask = self.policy, obs.get(MASK)
+    def forward(self, obs: Obs, sequences: Sequences | None = None) -> tuple[Distribution, Tensor]:
+        policy, critic = self.policy, self.critic
+        mask = obs.get(MASK)
         features = policy.features(obs)
-        recalled = policy.recall(features, obs, sequences)
-        own = features if self.critic.features is policy.features else self.critic.features(obs)
-        own = own if policy.memory is None else torch.cat([own, recalled], 1)
+        for_actor = policy.recall(features, obs, sequences)
+        for_critic = features if critic.features is policy.features else critic.features(obs)
+        if policy.memory is not None:
+            for_critic = torch.cat([for_critic, for_actor], 1)
         if sequences is not None:
-            recalled, own = (x.index_select(0, sequences.rows) for x in (recalled, own))
+            for_actor = for_actor.index_select(0, sequences.rows)
+            for_critic = for_critic.index_select(0, sequences.rows)
             mask = None if mask is None else mask.index_select(0, sequences.rows)
-        return policy.decide(recalled, mask), self.critic.from_features(own)
+        return policy.decide(for_actor, mask), critic.from_features(for_critic)
 
     def init_orthogonal(self) -> None:
-        """Gains of √2, then 0.01 for the action and 1 for the value. Not for a user's encoder."""
+        """Draw orthogonal weights, with gains of √2, 0.01 for the action and 1 for the value.
+
+        The layers that a user made, in an encoder or a head, stay as they are.
+        """
         for network in (self.policy, self.critic):
             init_orthogonal(network.body, math.sqrt(2))
         for features in dict.fromkeys([self.policy.features, self.critic.features]):
             if type(features.encoder) in BUILT_IN.values():
                 init_orthogonal(features, math.sqrt(2))
-        init_orthogonal(self.policy.head, 0.01)
+        if isinstance(self.policy.head, StochasticHead | StateDependentHead):
+            init_orthogonal(self.policy.head.output, 0.01)
         init_orthogonal(self.critic.output, 1.0)
 
 
 class QFunctions(nn.Module):
     """An ensemble of Q(s, a), as [critic, batch, outputs].
 
-    For discrete actions there is one output for each action, and an action of None gives them all.
+    Call it as `critic(obs, action)`. For discrete actions, an action of None gives one output for
+    each of them. A third argument, from `draw_members`, picks some of the critics.
+
+    Args:
+        features: The encoder, from the algorithm's `critic_features()`.
+        actions: The form of the policy's actions, `policy.head.packed`.
+        n: The number of critics.
+        hidden_sizes: The widths of each critic's hidden layers.
+        activation: The name of their activation, such as 'relu'.
+        outputs: The numbers that each critic gives for a Box action, such as quantiles.
+        dropout: The share of hidden units that is dropped, in target networks too.
+        layer_norm: Whether hidden layers are normalised.
     """
 
     def __init__(
         self,
         features: Features,
-        actions: Clipped | Enumerated,
+        actions: ActionForm,
         n: int,
         hidden_sizes: Sequence[int],
         activation: str,
@@ -113,16 +133,16 @@ class QFunctions(nn.Module):
         return self.ensemble(torch.cat([x, action], 1), members)
 
     def draw_members(self, count: int | None) -> Tensor | None:
-        """So many different critics, at random. None stands for all."""
+        """The indices of `count` different critics, drawn at random. None stands for all."""
         stack = self.ensemble.weights[0]
         return torch.randperm(len(stack), device=stack.device)[:count] if count else None
 
     def of_first(self, obs: Obs, action: Tensor) -> Tensor:
-        """As an ensemble of one. The other critics are not computed."""
+        """The first critic's values, as an ensemble of one. The others are not computed."""
         return self(obs, action, torch.arange(1, device=action.device))
 
     def of_several(self, obs: Obs, actions: Tensor) -> Tensor:
-        """[critic, n, batch] for [n, batch, entry] Box actions. The encoder runs once."""
+        """The values of [n, batch, entry] Box actions, as [critic, n, batch]. It encodes once."""
         x = self.features(obs)
         rows = torch.cat([x.expand(len(actions), *x.shape), actions], 2).flatten(0, 1)
         return self.ensemble(rows).reshape(-1, *actions.shape[:2])

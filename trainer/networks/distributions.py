@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,21 +12,42 @@ ILLEGAL = -1e8  # finite, so that 0 × its log-probability is 0
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
+class Distribution(Protocol):
+    """What a stochastic policy gives for a batch of observations.
+
+    A head may also return one of `torch.distributions`, which is then given this form.
+    """
+
+    def sample(self) -> Tensor:
+        """A random action for each row. Gradients flow through a continuous one."""
+
+    def mode(self) -> Tensor:
+        """The action that a deterministic evaluation takes."""
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """log π(a | s), as [batch]."""
+
+    def entropy(self) -> Tensor:
+        """The entropy, as [batch]."""
+
+
 def one_hot(index: Tensor, n: int) -> Tensor:
+    """Floats of shape [..., n], which are 1 at each index and 0 elsewhere."""
     return (index[..., None] == torch.arange(n, device=index.device)).float()
 
 
 def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """The scores, with `ILLEGAL` where the mask is false."""
     return scores if mask is None else torch.where(mask, scores, ILLEGAL)
 
 
 def random_choice(logits: Tensor) -> Tensor:
-    """The Gumbel-max trick."""
+    """An index drawn from the softmax of the last axis, by the Gumbel-max trick."""
     return (logits - torch.empty_like(logits).exponential_().log()).argmax(-1)
 
 
 class Categorical:
-    """Over the last axis of [batch, options], or of [batch, entries, options] independently."""
+    """A choice among the options of [batch, option], or one for each of [batch, entry, option]."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
@@ -45,13 +66,16 @@ class Categorical:
         return -(self.log_probs.exp() * self.log_probs).flatten(1).sum(1)
 
     def support(self) -> tuple[Tensor | None, Tensor, Tensor | float]:
-        """For taking expectations: every action (None), with log-probabilities and weights."""
+        """The terms of an expectation: every action (None), its log-probability and its weight."""
         return None, self.log_probs, self.log_probs.exp()
 
 
 class Gaussian:
+    """Independent normal distributions over the entries of an action."""
+
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean, self.log_std = mean, log_std
+        self.mean = mean
+        self.log_std = log_std
 
     def sample(self) -> Tensor:
         return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
@@ -68,10 +92,11 @@ class Gaussian:
 
 
 class SquashedGaussian:
-    """The tanh of a Gaussian."""
+    """The tanh of a Gaussian. Its entropy has no closed form."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean, self.log_std = mean, log_std
+        self.mean = mean
+        self.log_std = log_std
 
     def sample(self) -> Tensor:
         return self.support()[0]
@@ -84,7 +109,7 @@ class SquashedGaussian:
         return self._log_prob(u, (u - self.mean) * (-self.log_std).exp()).squeeze(-1)
 
     def support(self) -> tuple[Tensor, Tensor, float]:
-        """For expectations: one reparameterised sample, its [batch, 1] log-density, and 1."""
+        """The one term of an expectation: a sample, its [batch, 1] log-density, and weight 1."""
         z = torch.randn_like(self.mean)
         u = self.mean + self.log_std.exp() * z
         return u.tanh(), self._log_prob(u, z), 1.0
@@ -98,8 +123,9 @@ class SquashedGaussian:
 class Product:
     """Independent distributions over consecutive entries of a float action vector."""
 
-    def __init__(self, parts: Sequence[Any], widths: Sequence[int]) -> None:
-        self.parts, self.widths = parts, list(widths)
+    def __init__(self, parts: Sequence[Distribution], widths: Sequence[int]) -> None:
+        self.parts = parts
+        self.widths = list(widths)
 
     def sample(self) -> Tensor:
         return torch.cat([part.sample().float() for part in self.parts], 1)
@@ -113,3 +139,35 @@ class Product:
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+class FromTorch:
+    """One of `torch.distributions`, with the entries of an action taken as independent."""
+
+    def __init__(self, distribution: torch.distributions.Distribution) -> None:
+        self.distribution = distribution
+
+    def sample(self) -> Tensor:
+        if self.distribution.has_rsample:
+            return self.distribution.rsample()
+        return self.distribution.sample()
+
+    def mode(self) -> Tensor:
+        return self.distribution.mode
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return _sum_entries(self.distribution.log_prob(action))
+
+    def entropy(self) -> Tensor:
+        return _sum_entries(self.distribution.entropy())
+
+    def support(self) -> tuple[Tensor | None, Tensor, Tensor | float]:
+        """The terms of an expectation, as `Categorical` or `SquashedGaussian` gives them."""
+        if isinstance(self.distribution, torch.distributions.Categorical):
+            return Categorical(self.distribution.logits).support()
+        action = self.distribution.rsample()
+        return action, self.log_prob(action)[:, None], 1.0
+
+
+def _sum_entries(x: Tensor) -> Tensor:
+    return x.flatten(1).sum(1) if x.ndim > 1 else x

@@ -29,12 +29,13 @@ def _is_large(shape: tuple[int, ...]) -> bool:
     return min(shape[1:]) >= MIN_IMAGE_SIDE
 
 
-def has_large_images(space: Any) -> bool:
+def has_large_images(space: spaces.Space) -> bool:
+    """Whether the default encoder would run a convolutional network on any part."""
     return any(_is_image(part) and _is_large(part.shape) for part in _parts(space))
 
 
 class _Joined(nn.Module):
-    """Each image through a network of its own, if one is given, and everything side by side."""
+    """An encoder that joins all parts, after each image has passed any network made for it."""
 
     def __init__(self, space: Any, for_image: Callable[[Any], nn.Module | None]) -> None:
         super().__init__()
@@ -49,8 +50,9 @@ class _Joined(nn.Module):
 
 
 class _Convolutions(nn.Sequential):
+    """`layers`, then halving layers until the feature map is small, then one dense layer."""
+
     def __init__(self, layers: list[nn.Module], shape: tuple[int, ...], features: int) -> None:
-        """Adds halving layers until the feature map is small, then one dense layer."""
         with torch.no_grad():
             x = nn.Sequential(*layers)(torch.zeros(1, *shape))
             while x.shape[2] * x.shape[3] > _MAX_FEATURE_MAP:
@@ -69,14 +71,16 @@ def _nature(shape: tuple[int, ...], features: int) -> nn.Module:
         sizes = [(shape[0], 32, 8, 4, 0), (32, 64, 4, 2, 0), (64, 64, 3, 1, 0)]
     else:
         sizes = [(shape[0], 16, 3, 1, 1), (16, 32, 3, 1, 1)]
-    layers: list[nn.Module] = [layer for size in sizes for layer in (nn.Conv2d(*size), nn.ReLU())]
+    layers: list[nn.Module] = []
+    for inputs, outputs, kernel, stride, padding in sizes:
+        layers += [nn.Conv2d(inputs, outputs, kernel, stride, padding), nn.ReLU()]
     return _Convolutions(layers, shape, features)
 
 
 class DefaultEncoder(_Joined):
     """The Nature network for images of at least 36×36. Everything else is only flattened."""
 
-    def __init__(self, observation_space: Any) -> None:
+    def __init__(self, observation_space: spaces.Space) -> None:
         super().__init__(
             observation_space, lambda shape: _nature(shape, 512) if _is_large(shape) else None
         )
@@ -84,18 +88,23 @@ class DefaultEncoder(_Joined):
 
 @gin.configurable(module="trainer", denylist=["observation_space"])
 class NatureCNN(_Joined):
-    """Mnih et al. (2015). Images under 36×36 get two 3×3 layers in place of its three."""
+    """An encoder with the convolutional network of Mnih et al. (2015) for each image.
+
+    Each image gives `features_dim` features, and other parts are flattened. Images under 36×36 get
+    two 3×3 layers in place of the paper's three.
+    """
 
     @checked
-    def __init__(self, observation_space: Any, features_dim: Count = 512) -> None:
+    def __init__(self, observation_space: spaces.Space, features_dim: Count = 512) -> None:
         super().__init__(observation_space, lambda shape: _nature(shape, features_dim))
         self.arguments = {"features_dim": features_dim}
 
 
 class _Residual(nn.Sequential):
     def __init__(self, channels: int) -> None:
-        convolutions = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-        super().__init__(*(layer for conv in convolutions for layer in (nn.ReLU(), conv)))
+        first = nn.Conv2d(channels, channels, 3, padding=1)
+        second = nn.Conv2d(channels, channels, 3, padding=1)
+        super().__init__(nn.ReLU(), first, nn.ReLU(), second)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
@@ -103,10 +112,13 @@ class _Residual(nn.Sequential):
 
 @gin.configurable(module="trainer", denylist=["observation_space"])
 class ImpalaCNN(_Joined):
-    """The residual network of Espeholt et al. (2018)."""
+    """An encoder with the residual network of Espeholt et al. (2018) for each image.
+
+    Each image gives `features_dim` features, and other parts are flattened.
+    """
 
     @checked
-    def __init__(self, observation_space: Any, features_dim: Count = 256) -> None:
+    def __init__(self, observation_space: spaces.Space, features_dim: Count = 256) -> None:
         def network(shape: tuple[int, ...]) -> nn.Module:
             layers: list[nn.Module] = []
             for before, after in ((shape[0], 16), (16, 32), (32, 32)):
@@ -122,7 +134,7 @@ BUILT_IN: dict[str, Any] = {cls.__name__: cls for cls in (DefaultEncoder, Nature
 
 
 class Features(nn.Module):
-    """Raw observation leaves to [batch, size]: a reader, then an encoder."""
+    """A reader and an encoder, which together turn raw observations into [batch, size]."""
 
     def __init__(self, reader: Reader, encoder: Callable[[Any], nn.Module] | None) -> None:
         super().__init__()

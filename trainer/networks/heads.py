@@ -1,15 +1,27 @@
 """Heads: from a policy's last hidden layer to an action."""
 
 import itertools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from trainer.config.setting_types import convert
 from trainer.envs.spec import EnvSpec
-from trainer.networks.actions import Clipped, Enumerated, Scaled
+from trainer.errors import ConfigError
+from trainer.networks.actions import (
+    ActionForm,
+    Clipped,
+    Enumerated,
+    Scaled,
+    is_continuous,
+    is_enumerable,
+)
 from trainer.networks.distributions import (
     Categorical,
+    Distribution,
+    FromTorch,
     Gaussian,
     Product,
     SquashedGaussian,
@@ -18,65 +30,106 @@ from trainer.networks.distributions import (
 from trainer.networks.layers import ACTIVATIONS, NoisyLinear
 
 State = dict[str, Tensor]  # [env, ...] tensors that acting carries from step to step
+Actions = Literal["clipped", "scaled", "enumerated"]
 
 
 class Head(nn.Module):
-    """Built as `Head(spec, inputs, **options)`. Calling it gives a distribution, or the like."""
+    """The base of a policy's last part, which turns its last hidden layer into an action.
 
-    packed: Any  # turns its actions into packed ones
+    A subclass is built as `MyHead(spec, inputs)`, where `inputs` is that layer's width. Its
+    `forward(latent, mask)` returns a `Distribution`, or one of `torch.distributions`. A head that
+    returns something else also defines `act`.
+
+    Args:
+        spec: The environment's `observation_space`, `action_space` and `action_size`.
+        actions: The form of its actions. 'clipped' is in the environment's units: an index for a
+            Discrete space, and otherwise a float vector. 'scaled' is a Box action in [−1, 1].
+            'enumerated' is an index into all `packed.count` combinations of discrete entries.
+
+    Attributes:
+        extras: The shape, by name, of each value that `act` returns beside an action. They are
+            stored with every step, and reach a loss as `batch.extras[name]`.
+    """
+
+    extras: Mapping[str, tuple[int, ...]] = {}
+    packed: ActionForm  # Calling it turns the head's actions into the environment's.
+
+    def __init__(self, spec: EnvSpec, actions: Actions = "clipped") -> None:
+        super().__init__()
+        name = type(self).__name__
+        actions = convert(actions, Actions, f"{name}'s actions")
+        form, fits = {
+            "clipped": (Clipped, True),
+            "scaled": (Scaled, is_continuous(spec)),
+            "enumerated": (Enumerated, is_enumerable(spec)),
+        }[actions]
+        if not fits:
+            raise ConfigError(f"{name} has {actions} actions, which {spec.action_space} cannot be.")
+        self.packed = form(spec)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().__call__(*args, **kwargs)
+        return FromTorch(output) if isinstance(output, torch.distributions.Distribution) else output
 
     def act(
         self, latent: Tensor, mask: Tensor | None, state: State, deterministic: bool
     ) -> tuple[Tensor, State]:
+        """An action for each environment, and by name its extras and any state that changes."""
         distribution = self(latent, mask)
-        return distribution.mode() if deterministic else distribution.sample(), {}
+        action = distribution.mode() if deterministic else distribution.sample()
+        return action, {}
 
     def initial_state(self, n: int) -> State:
+        """The state with which `n` environments begin an episode."""
         return {}
 
     def refresh(self, state: State, step: int) -> None:
-        """Called before each step of a rollout."""
+        """Change the state in place, if it is due. Called before each step of a rollout."""
+
+
+class _Stretch(NamedTuple):
+    """Neighbouring entries of an action that are of one kind, and so share a distribution."""
+
+    options: int  # of each entry; 0 stands for a Box
+    entries: int
 
 
 class StochasticHead(Head):
-    """Any action space: a categorical for each discrete entry, a Gaussian for each Box entry."""
+    """PPO's head: a categorical for each discrete entry, and a Gaussian for each Box entry."""
 
     def __init__(self, spec: EnvSpec, inputs: int, log_std_init: float = 0.0) -> None:
-        super().__init__()
-        self.packed, self._is_index = Clipped(spec), spec.is_discrete
-        options = [
-            n
-            for leaf in spec.actions
-            for n in (leaf.counts if leaf.kind == "discrete" else [0] * leaf.size)
-        ]
-        # Neighbouring entries of one kind share a distribution. 0 options stands for a Box.
-        self._runs = [(n, len(list(run))) for n, run in itertools.groupby(options)]
+        super().__init__(spec, "clipped")
+        self._is_index = spec.is_discrete
+        options: list[int] = []
+        for leaf in spec.actions:
+            options += leaf.counts if leaf.kind == "discrete" else [0] * leaf.size
+        self._stretches = [_Stretch(n, len(list(same))) for n, same in itertools.groupby(options)]
         self.output = nn.Linear(inputs, sum(n or 1 for n in options))
         if 0 in options:
             self.log_std = nn.Parameter(torch.full((options.count(0),), float(log_std_init)))
 
-    def forward(self, latent: Tensor, mask: Tensor | None) -> Any:
+    def forward(self, latent: Tensor, mask: Tensor | None) -> Distribution:
         outputs = self.output(latent)
         if self._is_index:
             return Categorical(masked(outputs, mask))
-        parts: list[Any] = []
-        used = flags = boxes = 0
-        for n, width in self._runs:
-            part = outputs if len(self._runs) == 1 else outputs[:, used : used + (n or 1) * width]
-            if n:
-                legal = None if mask is None else mask[:, flags : flags + n * width]
-                parts.append(Categorical(masked(part, legal).unflatten(1, (width, n))))
+        if len(self._stretches) == 1 and not self._stretches[0].options:
+            return Gaussian(outputs, self.log_std)
+
+        parts: list[Distribution] = []
+        flags = boxes = 0  # outputs used so far: for discrete options, and for Box entries
+        for options, entries in self._stretches:
+            first = flags + boxes
+            if options:
+                width = options * entries
+                legal = None if mask is None else mask[:, flags : flags + width]
+                logits = masked(outputs[:, first : first + width], legal)
+                parts.append(Categorical(logits.unflatten(1, (entries, options))))
+                flags += width
             else:
-                log_std = (
-                    self.log_std if len(self._runs) == 1 else self.log_std[boxes : boxes + width]
-                )
-                parts.append(Gaussian(part, log_std))
-            used, flags, boxes = used + part.shape[1], flags + n * width, boxes + width * (not n)
-        return (
-            parts[0]
-            if not flags and len(parts) == 1
-            else Product(parts, [w for _, w in self._runs])
-        )
+                mean = outputs[:, first : first + entries]
+                parts.append(Gaussian(mean, self.log_std[boxes : boxes + entries]))
+                boxes += entries
+        return Product(parts, [stretch.entries for stretch in self._stretches])
 
 
 class StateDependentHead(Head):
@@ -85,8 +138,8 @@ class StateDependentHead(Head):
     def __init__(
         self, spec: EnvSpec, inputs: int, log_std_init: float = 0.0, sample_freq: int = -1
     ) -> None:
-        super().__init__()
-        self.packed, self._sample_freq = Clipped(spec), sample_freq
+        super().__init__(spec, "clipped")
+        self._sample_freq = sample_freq
         self.output = nn.Linear(inputs, spec.action_size)
         self.log_std = nn.Parameter(torch.full((inputs, spec.action_size), float(log_std_init)))
 
@@ -111,13 +164,17 @@ class StateDependentHead(Head):
 
 
 class SoftHead(Head):
-    """SAC's: a squashed Gaussian for Box actions, a categorical over discrete combinations."""
+    """SAC's head: a squashed Gaussian for a Box, or a categorical over discrete combinations."""
 
     def __init__(self, spec: EnvSpec, inputs: int) -> None:
-        super().__init__()
-        self.packed = Enumerated(spec) if spec.choices else Scaled(spec)
-        self.output = nn.Linear(inputs, self.packed.count if spec.choices else spec.action_size)
-        self.log_std = None if spec.choices else nn.Linear(inputs, spec.action_size)
+        super().__init__(spec, "enumerated" if spec.choices else "scaled")
+        self.log_std: nn.Linear | None
+        if isinstance(self.packed, Enumerated):
+            self.output = nn.Linear(inputs, self.packed.count)
+            self.log_std = None
+        else:
+            self.output = nn.Linear(inputs, spec.action_size)
+            self.log_std = nn.Linear(inputs, spec.action_size)
 
     def forward(self, latent: Tensor, mask: Tensor | None) -> Categorical | SquashedGaussian:
         if self.log_std is None:
@@ -132,8 +189,7 @@ class BoundedHead(Head):
     """
 
     def __init__(self, spec: EnvSpec, inputs: int) -> None:
-        super().__init__()
-        self.packed = Scaled(spec)
+        super().__init__(spec, "scaled")
         self.output = nn.Linear(inputs, spec.action_size)
         self.log_std = nn.Parameter(torch.zeros(spec.action_size))
 
@@ -142,13 +198,16 @@ class BoundedHead(Head):
 
 
 class DeterministicHead(Head):
-    """An action in [−1, 1], explored by Ornstein-Uhlenbeck noise: Gaussian, when `theta` is 1."""
+    """TD3's head: an action in [−1, 1], explored by noise of deviation `noise_scale`.
+
+    The noise is Gaussian, or with a `theta` below 1 an Ornstein-Uhlenbeck process.
+    """
 
     noise_scale: Tensor
 
     def __init__(self, spec: EnvSpec, inputs: int, theta: float = 1.0) -> None:
-        super().__init__()
-        self.packed, self._theta = Scaled(spec), theta
+        super().__init__(spec, "scaled")
+        self._theta = theta
         self.output = nn.Linear(inputs, spec.action_size)
         self.register_buffer("noise_scale", torch.zeros(()))
 
@@ -162,9 +221,11 @@ class DeterministicHead(Head):
         if deterministic:
             return action, {}
         noise = self.noise_scale * torch.randn_like(action)
+        changed = {}
         if self._theta < 1:
             noise = noise + (1 - self._theta) * state["drift"]
-        return (action + noise).clamp(-1, 1), {"drift": noise} if self._theta < 1 else {}
+            changed["drift"] = noise
+        return (action + noise).clamp(-1, 1), changed
 
     def initial_state(self, n: int) -> State:
         drift = self.noise_scale.new_zeros(n, self.output.out_features)
@@ -172,12 +233,13 @@ class DeterministicHead(Head):
 
 
 class QHead(Head):
-    """Action values as [batch, action, quantile], explored ε-greedily and by noisy layers.
+    """DQN's head: values as [batch, action, quantile], explored ε-greedily and by noisy layers.
 
     With `hidden`, each stream (advantages, and the state value if dueling) has a layer of its own.
     """
 
     epsilon: Tensor
+    packed: Enumerated
 
     def __init__(
         self,
@@ -189,21 +251,28 @@ class QHead(Head):
         hidden: int | None = None,
         activation: str = "relu",
     ) -> None:
-        super().__init__()
-        self.packed, self._quantiles, self._noisy = Enumerated(spec), quantiles, noisy
-        linear, sizes = NoisyLinear if noisy else nn.Linear, [inputs, *filter(None, [hidden])]
-        self.streams = nn.ModuleList(
-            nn.ModuleList(map(linear, sizes, [*sizes[1:], width * quantiles]))
-            for width in [self.packed.count, 1][: 1 + dueling]
-        )
+        super().__init__(spec, "enumerated")
+        self._quantiles = quantiles
+        self._noisy = noisy
+        linear = NoisyLinear if noisy else nn.Linear
+
+        def stream(outputs: int) -> nn.ModuleList:
+            if hidden:
+                return nn.ModuleList([linear(inputs, hidden), linear(hidden, outputs)])
+            return nn.ModuleList([linear(inputs, outputs)])
+
+        self.streams = nn.ModuleList([stream(self.packed.count * quantiles)])
+        if dueling:
+            self.streams.append(stream(quantiles))
         self.activation = ACTIVATIONS[activation]()
         self.register_buffer("epsilon", torch.zeros(()))
 
     def forward(self, latent: Tensor, mask: Tensor | None, draws: int = 1) -> Tensor:
+        """`draws` counts the noisy layers' independent draws, as `NoisyLinear` takes it."""
         outputs = []
         for stream in self.streams:
             x = latent
-            for number, layer in enumerate(stream):  # type: ignore[arg-type,var-annotated]
+            for number, layer in enumerate(stream.children()):
                 x = self.activation(x) if number else x
                 x = layer(x, draws) if self._noisy else layer(x)
             outputs.append(x.unflatten(1, (-1, self._quantiles)))
@@ -213,8 +282,12 @@ class QHead(Head):
         return value + advantage - advantage.mean(1, keepdim=True)
 
     def best(self, q: Tensor, mask: Tensor | None) -> Tensor:
+        """For each row, the legal action with the highest mean over quantiles."""
+        values = q.mean(2)
         legal = self.packed.legal(mask)
-        return (q.mean(2) if legal is None else torch.where(legal, q.mean(2), -torch.inf)).argmax(1)
+        if legal is not None:
+            values = torch.where(legal, values, -torch.inf)
+        return values.argmax(1)
 
     def act(
         self, latent: Tensor, mask: Tensor | None, state: State, deterministic: bool
@@ -227,7 +300,8 @@ class QHead(Head):
         return torch.where(explore, self.packed.random(n, mask), best), {}
 
 
-HEADS: dict[str, Any] = {
+# Checkpoints hold these names.
+HEADS: dict[str, type[Head]] = {
     "stochastic": StochasticHead,
     "state_dependent": StateDependentHead,
     "soft": SoftHead,

@@ -23,11 +23,14 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
     """Linear layers between consecutive sizes, each followed by the activation."""
-    linear = map(nn.Linear, sizes, sizes[1:])
-    return nn.Sequential(*(layer for one in linear for layer in (one, ACTIVATIONS[activation]())))
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers)
 
 
 def init_orthogonal(module: nn.Module, gain: float) -> None:
+    """Give every trainable dense and convolutional layer orthogonal weights and no bias."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.requires_grad:
             nn.init.orthogonal_(layer.weight, gain)
@@ -36,7 +39,7 @@ def init_orthogonal(module: nn.Module, gain: float) -> None:
 
 
 def _uniform(shape: tuple[int, ...], fan_in: int) -> nn.Parameter:
-    """As nn.Linear starts."""
+    """A parameter drawn from the range that nn.Linear starts in."""
     return nn.Parameter((2 * torch.rand(shape) - 1) / math.sqrt(fan_in))
 
 
@@ -56,35 +59,40 @@ class Ensemble(nn.Module):
         self, n: int, sizes: Sequence[int], activation: str, dropout: float, layer_norm: bool
     ) -> None:
         super().__init__()
-        pairs, normed = list(pairwise(sizes)), sizes[1:-1] if layer_norm else []
+        pairs = list(pairwise(sizes))
+        normed = sizes[1:-1] if layer_norm else []
         self.weights = nn.ParameterList(_uniform((n, a, b), a) for a, b in pairs)
         for stack in self.weights:
             stack.is_stack_of_matrices = True
         self.biases = nn.ParameterList(_uniform((n, 1, b), a) for a, b in pairs)
         self.gains = nn.ParameterList(torch.ones(n, 1, size) for size in normed)
         self.shifts = nn.ParameterList(torch.zeros(n, 1, size) for size in normed)
-        self.activation, self.dropout = ACTIVATIONS[activation](), dropout
+        self.activation = ACTIVATIONS[activation]()
+        self.dropout = dropout
 
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
-        def of(stack: Tensor) -> Tensor:
+        """`members` holds the indices of those to compute. None stands for all."""
+
+        def chosen(stack: Tensor) -> Tensor:
             return stack if members is None else stack.index_select(0, members)
 
-        x = x.expand(len(self.weights[0] if members is None else members), *x.shape)
+        count = len(self.weights[0]) if members is None else len(members)
+        x = x.expand(count, *x.shape)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(of(bias), x, of(weight))
-            if layer < len(self.weights) - 1:
-                if self.dropout:
-                    x = x * ((torch.rand_like(x) >= self.dropout) / (1 - self.dropout))
-                if self.gains:
-                    x = F.layer_norm(x, x.shape[-1:]) * of(self.gains[layer]) + of(
-                        self.shifts[layer]
-                    )
-                x = self.activation(x)
+            x = torch.baddbmm(chosen(bias), x, chosen(weight))
+            if layer == len(self.weights) - 1:
+                break
+            if self.dropout:
+                x = x * ((torch.rand_like(x) >= self.dropout) / (1 - self.dropout))
+            if self.gains:
+                x = F.layer_norm(x, x.shape[-1:])
+                x = x * chosen(self.gains[layer]) + chosen(self.shifts[layer])
+            x = self.activation(x)
         return x
 
 
 class NoisyLinear(nn.Module):
-    """Factorised Gaussian noise on the weights (Fortunato et al., 2018)."""
+    """A dense layer with factorised Gaussian noise on its weights (Fortunato et al., 2018)."""
 
     def __init__(self, inputs: int, outputs: int, sigma: float = 0.5) -> None:
         super().__init__()
@@ -93,7 +101,7 @@ class NoisyLinear(nn.Module):
         self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma / math.sqrt(inputs)))
 
     def forward(self, x: Tensor, rows: int = 0) -> Tensor:
-        """`rows` independent draws: 0 for the mean weights, 1 for one draw shared by the batch."""
+        """`rows` counts independent draws: 0 takes the mean weights, and 1 serves every row."""
         if not rows:
             return self.mean(x)
         draw = torch.randn(rows, sum(self.weight_sigma.shape), device=x.device)

@@ -9,21 +9,23 @@ MEMORY = "memory"  # The state that a step began with is stored as one more obse
 
 
 class Sequences(NamedTuple):
-    """Says that a batch of observations is [length, sequence], flattened."""
+    """The layout of a batch whose observations are [length, sequence], flattened."""
 
     length: int
-    rows: Any  # those of it for which outputs are wanted
+    rows: Any  # the rows whose outputs are wanted: an array, or inside `update` a tensor
 
 
 class Memory(nn.Module):
+    """An LSTM or GRU cell, as `kind` says."""
+
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
-        self.size, self._is_lstm = size, kind == "lstm"
-        self.state_size, gates = (2 * size, 4) if self._is_lstm else (size, 3)
-        self.from_input, self.from_state = (
-            nn.Linear(inputs, gates * size),
-            nn.Linear(size, gates * size),
-        )
+        self.size = size
+        self._is_lstm = kind == "lstm"
+        self.state_size = 2 * size if self._is_lstm else size
+        gates = 4 if self._is_lstm else 3
+        self.from_input = nn.Linear(inputs, gates * size)
+        self.from_state = nn.Linear(size, gates * size)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -(size**-0.5), size**-0.5)
 
@@ -33,10 +35,11 @@ class Memory(nn.Module):
         return parts[0], torch.cat(parts, 1)
 
     def unroll(self, x: Tensor, stored: Tensor, sequences: Sequences) -> Tensor:
-        """Start from the stored first states. A stored state of zero marks a new episode."""
+        """The outputs along sequences, from their stored first states. Zeros begin an episode."""
         stored = stored.unflatten(0, (sequences.length, -1))
         continues = stored.abs().sum(2, keepdim=True).sign()
-        parts, outputs = stored[0].split(self.size, 1), []
+        parts = stored[0].split(self.size, 1)
+        outputs = []
         for t, inputs in enumerate(self.from_input(x).unflatten(0, (sequences.length, -1))):
             parts = self._cell(inputs, tuple(part * continues[t] for part in parts))
             outputs.append(parts[0])
@@ -48,6 +51,7 @@ class Memory(nn.Module):
             write, keep, candidate, show = (inputs + recurrent).chunk(4, 1)
             cell = keep.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
             return show.sigmoid() * cell.tanh(), cell
-        (r1, z1, n1), (r2, z2, n2) = inputs.chunk(3, 1), recurrent.chunk(3, 1)
+        r1, z1, n1 = inputs.chunk(3, 1)  # the reset gate, the update gate and the candidate
+        r2, z2, n2 = recurrent.chunk(3, 1)
         candidate = (n1 + (r1 + r2).sigmoid() * n2).tanh()
         return (candidate + (z1 + z2).sigmoid() * (state[0] - candidate),)

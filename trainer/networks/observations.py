@@ -18,7 +18,7 @@ _MAX_ONE_HOT = 1_000_000
 
 
 def image_order(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
-    """For an image, its axes in the order channels (none, one or two of them), height, width."""
+    """An image's axes in the order channels (up to two), height, width. None for other leaves."""
     shape = leaf.shape
     if leaf.kind != "box" or not 2 <= len(shape) <= 4 or not leaf.size or leaf.low.min() != 0:
         return None
@@ -27,13 +27,12 @@ def image_order(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
         order = (*order[:-3], order[-1], order[-3], order[-2])
     is_large = min(shape[axis] for axis in order[-2:]) >= MIN_IMAGE_SIDE
     top = leaf.high.max()
-    return (
-        order if (leaf.dtype == np.uint8 and top == 255) or (is_large and top in (1, 255)) else None
-    )
+    is_bytes = leaf.dtype == np.uint8 and top == 255
+    return order if is_bytes or (is_large and top in (1, 255)) else None
 
 
-def encoder_space(leaf: Leaf, stacked: bool) -> Any:
-    """How an encoder is told of a leaf: any image is [channel, height, width] in uint8."""
+def encoder_space(leaf: Leaf, stacked: bool) -> spaces.Space:
+    """A leaf's space as an encoder sees it. Any image is [channel, height, width] in uint8."""
     if not (order := image_order(leaf, stacked)):
         return leaf.space
     *channels, height, width = (leaf.shape[axis] for axis in order)
@@ -53,6 +52,7 @@ class Normalizer(nn.Module):
             self.register_buffer(f"scale{number}", torch.ones(leaf.shape))
 
     def statistics(self, name: str) -> tuple[Tensor, Tensor]:
+        """The mean and the scale of the leaf called `name`."""
         number = self._numbers[name]
         return getattr(self, f"mean{number}"), getattr(self, f"scale{number}")
 
@@ -64,14 +64,19 @@ class Normalizer(nn.Module):
 
 
 class _LeafReader(nn.Module):
-    source: Tensor
-    options: Tensor
+    """Turns one raw leaf into floats."""
+
+    source: Tensor  # for each one-hot output, the entry that it reads
+    options: Tensor  # and the value that it stands for
 
     def __init__(self, leaf: Leaf, stacked: bool) -> None:
         super().__init__()
-        self.leaf, self.space = leaf, encoder_space(leaf, stacked)
+        self.leaf = leaf
+        self.space = encoder_space(leaf, stacked)
         self._order = image_order(leaf, stacked)
-        self._name, self._size, self._shape = leaf.name, int(leaf.size), tuple(self.space.shape)
+        self._name = leaf.name
+        self._size = int(leaf.size)
+        self._shape = tuple(self.space.shape or ())
         self._pixel_scale = 1 / float(leaf.high.max()) if self._order else 1.0
         self._one_hot = leaf.kind == "discrete" and not isinstance(leaf.space, spaces.MultiBinary)
         if self._one_hot:
@@ -98,7 +103,7 @@ class _LeafReader(nn.Module):
 
 
 class Reader(nn.Module):
-    """Gives an encoder its input, and describes it by `space`.
+    """The part before an encoder, which makes its input and describes that by `space`.
 
     That is one tensor, or for a Dict or Tuple a dict of them by dotted path. Images are
     [batch, channel, height, width] in [0, 1], and discrete values are one-hot.
@@ -117,10 +122,9 @@ class Reader(nn.Module):
             spaces.Dict(list(zip(self._keys, parts, strict=True))) if self._is_nested else parts[0]
         )
 
-    def forward(self, obs: Obs) -> Any:
-        parts = [
-            r(obs[name], self.normalizer) for r, name in zip(self.readers, self.names, strict=True)
-        ]
+    def forward(self, obs: Obs) -> Tensor | dict[str, Tensor]:
+        pairs = zip(self.readers, self.names, strict=True)
+        parts = [read(obs[name], self.normalizer) for read, name in pairs]
         return dict(zip(self._keys, parts, strict=True)) if self._is_nested else parts[0]
 
     def example(self) -> Obs:
@@ -131,19 +135,18 @@ class Reader(nn.Module):
 
 
 def _chosen(leaves: list[Leaf], keys: Sequence[Any] | None) -> list[Leaf]:
+    """The leaves that are, or lie inside, the parts that `keys` name."""
     if keys is None:
         return leaves
-    paths = {
-        ".".join(map(str, leaf.path[:n])) for leaf in leaves for n in range(1, len(leaf.path) + 1)
-    }
-    for key in map(str, keys or [""]):
-        if key not in paths:
-            hint = suggestion(key, paths) or " Keys choose among the parts of a Dict or Tuple."
+    known = {path for leaf in leaves for path in _paths_to(leaf)}
+    wanted = [str(key) for key in keys] or [""]
+    for key in wanted:
+        if key not in known:
+            hint = suggestion(key, known) or " Keys choose among the parts of a Dict or Tuple."
             raise ConfigError(f"actor_keys or critic_keys: the observation has no '{key}'.{hint}")
-    return [
-        leaf
-        for leaf in leaves
-        if any(
-            ".".join(map(str, leaf.path[: n + 1])) in map(str, keys) for n in range(len(leaf.path))
-        )
-    ]
+    return [leaf for leaf in leaves if _paths_to(leaf).intersection(wanted)]
+
+
+def _paths_to(leaf: Leaf) -> set[str]:
+    """The dotted paths of a leaf and of each part that it lies in."""
+    return {".".join(map(str, leaf.path[: n + 1])) for n in range(len(leaf.path))}

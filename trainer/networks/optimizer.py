@@ -127,7 +127,7 @@ class Optimizer(BaseOptimizer):
         self.first_rate = self.first_rate.flatten()[0].expand(shape).to(self._flat, copy=True)
         self.second_rate = self.second_rate.flatten()[0].expand(shape).to(self._flat, copy=True)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state.get(f"{prefix}first_rate")
         if saved is not None and saved.shape != self.first_rate.shape:
             self._reshape_rates(self._flat.shape if saved.ndim else saved.shape)

@@ -1,26 +1,31 @@
 """The policy: the one network that collects, is evaluated, saved and exported."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from trainer.envs.spec import MASK, EnvSpec, Obs
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, suggestion
 from trainer.networks import encoders
-from trainer.networks.heads import HEADS, State
+from trainer.networks.heads import HEADS, Head, State
 from trainer.networks.layers import mlp
 from trainer.networks.memory import MEMORY, Memory, Sequences
 from trainer.networks.observations import Normalizer, Reader
+from trainer.networks.own_head import make_own_head
 
 
 class Policy(nn.Module):
-    """Raw observation → normaliser → encoder → memory, if any → perceptron → head."""
+    """The network that acts: normaliser → encoder → memory, if any → perceptron → head.
+
+    `head` is the name of one of ours, or what makes a user's. `memory` is a kind and a size.
+    """
 
     def __init__(
         self,
         spec: EnvSpec,
-        head: str,
+        head: str | Callable[..., Head],
         head_options: dict[str, Any],
         hidden_sizes: Sequence[int],
         activation: str,
@@ -30,8 +35,17 @@ class Policy(nn.Module):
         encoder: Callable[[Any], nn.Module] | None = None,
     ) -> None:
         super().__init__()
+        self.spec = spec
+        self.normalizer = Normalizer(spec, normalize)
+        self.features = encoders.Features(Reader(spec, self.normalizer, keys), encoder)
+        self.memory = Memory(memory[0], self.features.size, memory[1]) if memory else None
+        sizes = [memory[1] if memory else self.features.size, *hidden_sizes]
+        self.body = mlp(sizes, activation)
+        self.head = _make_head(head, spec, sizes[-1], head_options)
+        self.trains_encoder = True  # False where a critic shares the encoder and trains it alone
+        self._has_own_head = not isinstance(head, str)
         self._arguments = {
-            "head": head,
+            "head": type(self.head).__name__ if self._has_own_head else head,
             "head_options": head_options,
             "hidden_sizes": hidden_sizes,
             "activation": activation,
@@ -39,14 +53,6 @@ class Policy(nn.Module):
             "keys": keys,
             "memory": memory,
         }
-        self.spec = spec
-        self.normalizer = Normalizer(spec, normalize)
-        self.features = encoders.Features(Reader(spec, self.normalizer, keys), encoder)
-        self.memory = Memory(memory[0], self.features.size, memory[1]) if memory else None
-        sizes = [memory[1] if memory else self.features.size, *hidden_sizes]
-        self.body = mlp(sizes, activation)
-        self.head: Any = HEADS[head](spec, sizes[-1], **head_options)
-        self.trains_encoder = True  # False where a critic shares the encoder and trains it alone
 
     def forward(self, obs: Obs) -> Any:
         """The head's output: a distribution, an action or action values."""
@@ -62,24 +68,29 @@ class Policy(nn.Module):
         return self.memory.unroll(features, obs[MEMORY], sequences)
 
     def decide(self, recalled: Tensor, mask: Tensor | None) -> Any:
+        """The head's output for what `recall` gave."""
         return self.head(self.body(recalled), mask)
 
     def act(self, obs: Obs, state: State, deterministic: bool) -> tuple[Tensor, State]:
-        """An action in the head's own form, and the parts of the state that change."""
-        x, changed = self.features(obs), {}
+        """An action in the head's own form, and its extras and the state that changes, by name."""
+        x = self.features(obs)
+        changed = {}
         if self.memory is not None:
             x, changed[MEMORY] = self.memory(x, state[MEMORY])
-        action, explored = self.head.act(self.body(x), obs.get(MASK), state, deterministic)
-        return action, changed | explored
+        action, from_head = self.head.act(self.body(x), obs.get(MASK), state, deterministic)
+        return action, changed | from_head
 
     def initial_state(self, n: int) -> State:
+        """The state with which `n` environments begin an episode. It has room for the extras."""
         state = self.head.initial_state(n)
+        for name, shape in self.head.extras.items():
+            state.setdefault(name, next(self.parameters()).new_zeros(n, *shape))
         if self.memory is not None:
             state[MEMORY] = self.memory.from_state.weight.new_zeros(n, self.memory.state_size)
         return state
 
     def own_parameters(self) -> Iterator[nn.Parameter]:
-        """Those that the actor's optimiser trains."""
+        """The parameters that the actor's optimiser trains: not an encoder that a critic does."""
         others = set() if self.trains_encoder else set(self.features.parameters())
         return (parameter for parameter in self.parameters() if parameter not in others)
 
@@ -93,21 +104,45 @@ class Policy(nn.Module):
             "arguments": self._arguments,
             "encoder": name,
             "encoder_arguments": getattr(encoder, "arguments", {}) if is_ours else None,
+            "has_own_head": self._has_own_head,
         }
 
     @classmethod
-    def from_description(cls, description: dict[str, Any], encoder: Any = None) -> Self:
-        """Builds only from our own tables, so a description cannot make it run foreign code."""
-        name, arguments = description["encoder"], description["encoder_arguments"]
-        if arguments is not None:
-            return cls(
-                EnvSpec(description["spec"]),
-                encoder=lambda space: encoders.BUILT_IN[name](space, **arguments),
-                **description["arguments"],
-            )
-        if encoder is None:
+    def from_description(
+        cls,
+        description: dict[str, Any],
+        encoder: Callable[..., nn.Module] | None = None,
+        head: Callable[..., Head] | None = None,
+    ) -> Self:
+        """A new policy of that architecture. A user's `encoder` and `head` have to be given.
+
+        The rest comes from our own tables, so a description cannot make it run foreign code.
+        """
+        arguments = dict(description["arguments"])
+        if description["encoder_arguments"] is not None:
+            built_in = encoders.BUILT_IN[description["encoder"]]
+            encoder = functools.partial(built_in, **description["encoder_arguments"])
+        elif encoder is None:
             raise ConfigError(
-                f"This policy has an encoder of its own ({name}). Pass what made it: "
-                "load_policy(..., encoder=...)."
+                f"This policy has an encoder of its own ({description['encoder']}). Pass what "
+                "made it: load_policy(..., encoder=...)."
             )
-        return cls(EnvSpec(description["spec"]), encoder=encoder, **description["arguments"])
+        if description.get("has_own_head"):
+            if head is None:
+                raise ConfigError(
+                    f"This policy has a head of its own ({arguments['head']}). Pass what made "
+                    "it: load_policy(..., head=...). The commands find the algorithm's head_class."
+                )
+            arguments["head"] = head
+        return cls(EnvSpec(description["spec"]), encoder=encoder, **arguments)
+
+
+def _make_head(
+    head: str | Callable[..., Head], spec: EnvSpec, inputs: int, options: dict[str, Any]
+) -> Head:
+    if not isinstance(head, str):
+        return make_own_head(head, spec, inputs, options)
+    if head not in HEADS:
+        raise ConfigError(f"There is no head called '{head}'.{suggestion(head, HEADS)}")
+    make: Callable[..., Head] = HEADS[head]
+    return make(spec, inputs, **options)

@@ -26,7 +26,7 @@ class TorchOptimizer(BaseOptimizer):
 
     def __init__(
         self,
-        kind: MakeTorchOptimizer,
+        kind: type[optim.Optimizer],
         options: Mapping[str, Any],
         parameters: Iterable[nn.Parameter],
         learning_rate: float | Tensor,
@@ -37,7 +37,7 @@ class TorchOptimizer(BaseOptimizer):
         super().__init__(parameter_list(parameters), learning_rate, max_grad_norm)
         # For Muon, each of an ensemble's stacks of weights, with a view of each member's matrix.
         self._stacks: list[tuple[Tensor, list[Tensor]]] = []
-        if inspect.isclass(kind) and issubclass(kind, optim.Muon):
+        if issubclass(kind, optim.Muon):
             self.optimizers = self._muon_and_adamw(kind, dict(options), eps)
         else:
             self.optimizers = [_make(kind, self.trained, learning_rate, options, eps)]

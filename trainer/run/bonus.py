@@ -11,9 +11,9 @@ from absl import logging
 
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.algorithms.core.clock import Clock
-from trainer.algorithms.core.learner import Learner
+from trainer.algorithms.core.learner import OPTIMIZER_SETTINGS, Learner
 from trainer.algorithms.core.on_policy import OnPolicy
-from trainer.algorithms.core.state import AlgorithmState
+from trainer.algorithms.core.state import AlgorithmState, weights_of, without_optimizers
 from trainer.config.setting_types import FIXED, has_mark
 from trainer.curiosity.base import Curiosity, Steps
 from trainer.envs.spec import EnvSpec
@@ -189,7 +189,8 @@ class CuriosityBonus(Bonus):
         fit.require_fit(self._differences(saved), f"{heading} does not fit", setting)
         if not saved["gradient_steps"]:
             raise ConfigError(f"{heading}: that run never trained its bonus.", setting)
-        self._curiosity.load_state_dict(saved["state"]["modules"])
+        self._state.load_weights(saved["state"])  # with any modules in a list or a helper
+        self._curiosity.load_state_dict(self._weights_in(saved), strict=False)
         self._clock.gradient_steps = saved["gradient_steps"]
 
     def _start_from(self, run: str | os.PathLike, is_required: bool) -> None:
@@ -209,6 +210,8 @@ class CuriosityBonus(Bonus):
         found = {"kind": self._name, "normalisation": curiosity.setup.normalize_observations}
         for field in dataclasses.fields(curiosity):
             value = getattr(curiosity, field.name)
+            if field.name in OPTIMIZER_SETTINGS:
+                continue
             if has_mark(field.type, FIXED) and not callable(value):
                 found[field.name] = list(value) if isinstance(value, tuple) else value
         return found
@@ -220,8 +223,11 @@ class CuriosityBonus(Bonus):
         labels = {name: f"the bonus's {name}" for name in description}
         differences = fit.value_differences(description, saved["description"], labels)
         differences += fit.observation_differences(self._curiosity.spec, EnvSpec(saved["spec"]))
-        weights, saved_weights = self._curiosity.state_dict(), saved["state"]["modules"]
+        weights, saved_weights = weights_of(self._curiosity), self._weights_in(saved)
         return differences or fit.shape_differences(weights, saved_weights, "the bonus's")
+
+    def _weights_in(self, saved: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return without_optimizers(saved["state"]["modules"], self._curiosity)
 
 
 def _saved_bonus(run: str | os.PathLike) -> dict[str, Any] | None:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from absl import logging
 
 from trainer.envs.spec import Obs
 from trainer.envs.vector.base import Episode, VecEnv
 from trainer.errors import RunError
 from trainer.experience.backlog import Backlog
-from trainer.experience.ring import Experience
+from trainer.experience.ring import Experience, with_extras
 from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
 from trainer.run.actor import Actor
@@ -40,6 +41,7 @@ class Collector:
         algorithm = agent.algorithm
         self.actor = Actor(policy, envs.n_envs, algorithm.setup.accelerator, deterministic=False)
         self.position = 0  # within the cycle, which a signal can interrupt
+        self._extras = list(policy.head.extras)
         self._envs = envs
         self._obs = obs
         self._recorder = recorder
@@ -85,6 +87,8 @@ class Collector:
             step = envs.step(packed)
             self._obs = step.obs
             self._recorder.add(packed, step)
+            if self._extras:
+                step = with_extras(step, {name: self._from_actor(name) for name in self._extras})
             if has_memory:
                 step = step._replace(final_obs=self._with_memory(step.final_obs))
             if step.ended or step.skipped:
@@ -126,5 +130,8 @@ class Collector:
 
     def _with_memory(self, obs: Obs) -> Obs:
         """A recurrent policy's state is stored as one more leaf of the observation."""
-        memory = self.actor.state.get(MEMORY)
-        return obs if memory is None else obs | {MEMORY: memory.to("cpu", copy=True).numpy()}
+        return obs | {MEMORY: self._from_actor(MEMORY)} if MEMORY in self.actor.state else obs
+
+    def _from_actor(self, name: str) -> np.ndarray:
+        """A copy of a part of the actor's state."""
+        return self.actor.state[name].to("cpu", copy=True).numpy()

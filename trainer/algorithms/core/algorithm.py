@@ -1,16 +1,18 @@
 """What every algorithm is: a learner with a policy, and a ring of experience to learn from."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from trainer.algorithms.core.learner import Clock, Learner, Metrics, Setup, Sizes
-from trainer.config.setting_types import FIXED, Fraction, Reference, Scheduled
+from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Learner, Metrics, Setup, Sizes
+from trainer.config.setting_types import FIXED, Fraction, Reference, Scheduled, convert
 from trainer.errors import ConfigError
 from trainer.experience.ring import Experience
 from trainer.networks.encoders import Features, has_large_images
+from trainer.networks.heads import Head
 from trainer.networks.layers import Activation
 from trainer.networks.memory import MEMORY
 from trainer.networks.observations import Reader, image_order
@@ -18,7 +20,10 @@ from trainer.networks.policy import Policy
 
 
 class Algorithm(Learner):
-    """Subclasses define `build`, `learn`, `update` and `cycle_steps`."""
+    """The base of `OnPolicy` and `OffPolicy`: a learner with a policy and a ring of experience.
+
+    Subclasses define `build`, `learn`, `update` and `cycle_steps`.
+    """
 
     chosen_by: ClassVar[str] = "train_rl.algorithm"
     policy: Policy = dataclasses.field(init=False)  # `build` makes it
@@ -32,6 +37,7 @@ class Algorithm(Learner):
     critic_hidden_sizes: Sizes | None = None
     activation: Annotated[Activation, FIXED] = "tanh"
     encoder: Annotated[Reference | None, FIXED] = None
+    head_class: Annotated[Reference | None, FIXED] = None  # None is the algorithm's own
     share_encoder: Annotated[bool | None, FIXED] = None  # None: where there are images
     actor_keys: Annotated[Sequence[str | int] | None, FIXED] = None
     critic_keys: Annotated[Sequence[str | int] | None, FIXED] = None
@@ -41,7 +47,7 @@ class Algorithm(Learner):
         raise NotImplementedError
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
-        """Called after each `cycle_steps` of collecting: the Python loops around `update`."""
+        """Run the Python loops around `update`. Called after each `cycle_steps` of collecting."""
         raise NotImplementedError
 
     @property
@@ -55,50 +61,82 @@ class Algorithm(Learner):
         return 0
 
     def make_experience(self) -> Experience:
+        """The ring that the run collects into."""
         return self.make_ring(self.cycle_steps, "n_steps")
 
     def prepare(self, clock: Clock) -> None:
-        """Called before each cycle of collecting, to set exploration."""
+        """Set exploration, or whatever else follows the clock. Called before each cycle."""
 
     def make_policy(
-        self, head: str, memory: tuple[str, int] | None = None, **options: Any
+        self,
+        head: str | Callable[..., Head],
+        memory: tuple[str, int] | None = None,
+        **options: Any,
     ) -> Policy:
-        sizes = options.pop("hidden_sizes", self.hidden_sizes)
-        normalize, keys = self.setup.normalize_observations, self.actor_keys
+        """A new network for `self.policy`, shaped by the settings.
+
+        `head` is the name of one of ours or a subclass of `Head`, and the setting `head_class`
+        replaces it. `options` go to the head, but `hidden_sizes` replaces that setting.
+        """
+        hidden_sizes = options.pop("hidden_sizes", self.hidden_sizes)
+        if self.head_class is not None:
+            head = convert(self.head_class, Reference, f"{type(self).__name__}.head_class")
         return Policy(
-            self.spec, head, options, sizes, self.activation, normalize, keys, memory, self.encoder
+            self.spec,
+            head,
+            options,
+            hidden_sizes,
+            self.activation,
+            normalize=self.setup.normalize_observations,
+            keys=self.actor_keys,
+            memory=memory,
+            encoder=self.encoder,
         )
 
     def critic_features(self, actor_trains_shared: bool = False) -> Features:
         """The critic's encoder: the policy's if they share one, which the critic then trains."""
         reader = Reader(self.spec, self.policy.normalizer, self.critic_keys)
         same_input = reader.names == self.policy.features.reader.names
-        if self.share_encoder and not same_input:
+        shares = self.share_encoder
+        if shares is None:
+            shares = same_input and has_large_images(reader.space)
+        if not shares:
+            return Features(reader, self.encoder)
+        if not same_input:
             self.refuse("cannot share an encoder between different actor_keys and critic_keys")
-        if self.share_encoder or (
-            self.share_encoder is None and same_input and has_large_images(reader.space)
-        ):
-            self.policy.trains_encoder = actor_trains_shared
-            return self.policy.features
-        return Features(reader, self.encoder)
+        self.policy.trains_encoder = actor_trains_shared
+        return self.policy.features
 
     @property
     def critic_sizes(self) -> Sequence[int]:
+        """The widths of a critic's hidden layers."""
         return self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
 
-    def make_ring(self, steps: int, sized_by: str, on_disk: bool = False) -> Experience:
-        """Room for `steps` vector steps. `sized_by` is the setting to lower if there is none."""
-        spec, layout = self.spec, self.spec.observation_layout()
-        if memory := self.policy.memory:
-            layout[MEMORY] = (memory.state_size,), np.dtype(np.float32)
-        stacked = [
-            leaf.name for leaf in spec.observations if spec.stacked and image_order(leaf, True)
-        ]
-        action, folder = self.policy.head.packed.layout, self.setup.folder if on_disk else None
+    def make_ring(self, steps: int, sized_by: str, on_disk: bool | None = None) -> Experience:
+        """A ring of `steps` vector steps. `sized_by` is the setting to lower if it is too large.
+
+        `on_disk` is None for an algorithm that has no `storage` setting.
+        """
+        spec = self.spec
+        layout = spec.observation_layout()
+        if self.policy.memory is not None:
+            layout[MEMORY] = (self.policy.memory.state_size,), np.dtype(np.float32)
+        images = [leaf.name for leaf in spec.observations if image_order(leaf, stacked=True)]
+        collects = not self.setup.clock.offline
         try:
-            return Experience(layout, action, self.n_envs, steps, stacked, folder)
+            return Experience(
+                layout,
+                self.policy.head.packed.layout,
+                self.n_envs,
+                steps,
+                stacked=images if spec.stacked else (),
+                folder=self.setup.folder if on_disk else None,
+                info_keys=self.setup.info_keys if collects else (),
+                extras=self.policy.head.extras if collects else None,
+            )
         except ConfigError as error:
             name = type(self).__name__
-            disk = f", or map it to disk with {name}.storage = 'disk'"
-            advice = f"Lower {name}.{sized_by}" + disk * (getattr(self, "storage", "") == "memory")
+            advice = f"Lower {name}.{sized_by}"
+            if on_disk is False:
+                advice += f", or map it to disk with {name}.storage = 'disk'"
             raise ConfigError(f"{error.message} {advice}.", f"{name}.{sized_by}") from None

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NoReturn, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, dataclass_transform
 
+import gin
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,7 @@ Metrics = dict[str, Any]  # by tag: tensors inside `update`, and numbers or arra
 Sizes = Annotated[Sequence[Count], FIXED]  # the widths of a network's hidden layers
 
 _INFERENCE_ROWS = 512
-_OPTIMIZER_SETTINGS = ("optimizer_class", "optimizer_kwargs")
+OPTIMIZER_SETTINGS = ("optimizer_class", "optimizer_kwargs")
 
 
 @dataclasses.dataclass
@@ -60,6 +61,25 @@ class Setup:
     means: Means = dataclasses.field(default_factory=Means)
     behaviour: Policy | None = None  # what collected the latest rollout, if not the policy itself
     info_keys: tuple[str, ...] = ()  # the entries of each step's `info` that are stored
+
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def configurable(without: Sequence[str] = ()) -> Callable[[_Class], _Class]:
+    """A class decorator that lets gin name an algorithm or a bonus, and bind its settings.
+
+    It is `gin.configurable`, without `setup` and the inherited settings in `without`. Ours are
+    registered under `trainer`, and any other, such as a copy of one, under its own module.
+    """
+    if inspect.isclass(without):
+        raise TypeError(f"Write @trainer.configurable() above {without.__name__}, with brackets.")
+
+    def register(cls: _Class) -> _Class:
+        module = "trainer" if cls.__module__.startswith("trainer.") else None
+        return gin.configurable(module=module, denylist=["setup", *without])(cls)
+
+    return register
 
 
 class _DictDefault(dict):
@@ -83,7 +103,7 @@ def _prepare_defaults(cls: type) -> None:
             setattr(cls, name, _DictDefault(default))
 
 
-@dataclass_transform(kw_only_default=True, eq_default=False)
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 class Learner(nn.Module):
     """The base of algorithms and of curiosity bonuses.
 
@@ -170,7 +190,9 @@ class Learner(nn.Module):
             rows: slice | np.ndarray = slice(start, start + size)
             if start + size > count:  # The last row fills up the last part.
                 rows = np.arange(start, start + size).clip(max=count - 1)
-            parts.append(self._inferences[method](*map_nest(operator.itemgetter(rows), data)))
+            parts.append(
+                self._inferences[method](*map_nest(functools.partial(_rows_of, rows), data))
+            )
         joined = (np.concatenate(same)[:count] for same in zip(*map(leaves, parts), strict=True))
         return map_nest(lambda _: next(joined), parts[0])
 
@@ -220,7 +242,7 @@ class Learner(nn.Module):
         """Refuse `optimizer_class` and `optimizer_kwargs` where `build` has passed over them."""
         if self._has_chosen_optimizer:
             return
-        for name in _OPTIMIZER_SETTINGS:
+        for name in OPTIMIZER_SETTINGS:
             is_redefined = sum(name in vars(cls) for cls in type(self).__mro__) > 1
             if not getattr(self, name) or is_redefined:
                 continue
@@ -279,6 +301,10 @@ class Learner(nn.Module):
                     raise RunError(_not_finite(tag, value, clock))
                 means.add(tag, value)
         return metrics
+
+
+def _rows_of(rows: slice | np.ndarray, leaf: Any) -> Any:
+    return leaf[rows] if isinstance(leaf, np.ndarray | Tensor) else leaf
 
 
 def _not_finite(tag: str, value: float, clock: Clock) -> str:

@@ -6,25 +6,37 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from torch import Tensor
 
-from trainer.algorithms.core.algorithm import Algorithm, Clock, Metrics, Sizes
+from trainer.algorithms.core.algorithm import Algorithm
+from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Metrics, Sizes
 from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Reference, convert
-from trainer.experience.ring import Batch, Experience
+from trainer.experience.batches import Batch
+from trainer.experience.ring import Experience
 from trainer.experience.samplers import Uniform
 from trainer.experience.storage import is_large
 from trainer.networks.actions import MAX_JOINT_ACTIONS, is_continuous, is_enumerable
 from trainer.networks.layers import Activation
 
 # What gin may not bind in an algorithm that never collects.
-NOT_OFFLINE = ["setup", "buffer_size", "learning_starts", "train_freq", "gradient_steps"]
+NOT_OFFLINE = ["buffer_size", "learning_starts", "train_freq", "gradient_steps"]
 
 
 def critic_metrics(loss: Tensor, q: Tensor, y: Tensor) -> Metrics:
-    """What is logged, and what a sampler is told, of [critic, batch] values and their targets."""
+    """What an update returns about its critics: the loss, the mean value and each row's TD error.
+
+    `q` is [critic, batch], and its target `y` is [batch].
+    """
     return {"loss/critic": loss, "diagnostics/q": q.mean(), "td_error": (q - y).abs().mean(0)}
 
 
 class OffPolicy(Algorithm):
-    """`update` gets a `Batch`. If it returns 'td_error', a prioritised sampler learns of it."""
+    """The base of algorithms that learn from replay or from a dataset.
+
+    A subclass defines `build`, which makes `self.policy`, any critics and the optimisers, and
+    `update(batch)`, which takes one gradient step on a `Batch` and returns what is logged. If that
+    includes a 'td_error' for each row, a prioritised sampler learns of it. Annotated attributes of
+    the subclass are settings, as those below are. docs/extending.md has an example.
+    """
 
     hidden_sizes: Sizes = (256, 256)
     activation: Annotated[Activation, FIXED] = "relu"
@@ -52,26 +64,20 @@ class OffPolicy(Algorithm):
 
     @property
     def random_steps(self) -> int:
-        return self.learning_starts if hasattr(self.policy.head.packed, "random") else 0
+        head = self.policy.head
+        # A random action would have no extras, so a head that stores any acts from the start.
+        return self.learning_starts if head.packed.can_draw and not head.extras else 0
 
     @property
     def depends_on_length(self) -> bool:
         return super().depends_on_length or self.replay.depends_on_length
 
     def make_experience(self, dataset_rows: int = 0) -> Experience:
-        name = type(self).__name__
+        """The replay buffer, with room for a dataset's rows. It also sets `self.replay`."""
         steps = dataset_rows if self.setup.clock.offline else self._buffer_steps(dataset_rows)
-        sampler = self.sampler or Uniform
-        if not isinstance(sampler, Uniform):
-            sampler = convert(sampler, Reference, f"{name}.sampler")()
-        if not isinstance(sampler, Uniform):
-            self.refuse("takes a sampler such as @Prioritized, or a subclass of Uniform", "sampler")
-        sampler.prepare(self)
-        self.replay = sampler
-        too_large = dataset_rows > 0 and is_large(
-            self.spec.observation_layout() | {"action": self.spec.action_layout()},
-            steps * self.n_envs,
-        )
+        self.replay = self._make_sampler()
+        layout = self.spec.observation_layout() | {"action": self.spec.action_layout()}
+        too_large = dataset_rows > 0 and is_large(layout, steps * self.n_envs)
         return self.make_ring(steps, "buffer_size", on_disk=self.storage == "disk" or too_large)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
@@ -83,7 +89,7 @@ class OffPolicy(Algorithm):
         return None
 
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
-        """Override this to pass `update` a flag, such as whether a delayed step is due."""
+        """Call `update`. Override this to pass it a flag, such as whether a delayed step is due."""
         return self.update(batch)
 
     def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -91,20 +97,44 @@ class OffPolicy(Algorithm):
         return {}
 
     def require_actions(self, continuous: bool = False, discrete: bool = False) -> None:
+        """Refuse an environment whose kind of actions is not one of those set to True."""
         spec = self.spec
         if (continuous and is_continuous(spec)) or (discrete and is_enumerable(spec)):
             return
-        kinds = ["Box actions"] * continuous
-        kinds += [f"discrete actions (up to {MAX_JOINT_ACTIONS} combinations)"] * discrete
-        others = "@SAC, @TD3 or @PPO" if is_continuous(spec) else "@DQN, @SAC or @PPO"
-        others = others if is_continuous(spec) or is_enumerable(spec) else "@PPO or @A2C"
+        kinds = []
+        if continuous:
+            kinds.append("Box actions")
+        if discrete:
+            kinds.append(f"discrete actions (up to {MAX_JOINT_ACTIONS} combinations)")
+        if is_continuous(spec):
+            others = "@SAC, @TD3 or @PPO"
+        elif is_enumerable(spec):
+            others = "@DQN, @SAC or @PPO"
+        else:
+            others = "@PPO or @A2C"
         self.refuse(
             f"needs {' or '.join(kinds)}, and this environment has {spec.action_space}. "
             f"Use {others}"
         )
 
+    def _make_sampler(self) -> Uniform:
+        sampler = self.sampler or Uniform
+        if not isinstance(sampler, Uniform):
+            sampler = convert(sampler, Reference, f"{type(self).__name__}.sampler")()
+        if not isinstance(sampler, Uniform):
+            self.refuse("takes a sampler such as @Prioritized, or a subclass of Uniform", "sampler")
+        sampler.prepare(self)
+        return sampler
+
     def _buffer_steps(self, dataset_rows: int) -> int:
-        steps, filled = self.buffer_size // self.n_envs, -(-dataset_rows // self.n_envs)
+        """The vector steps that the buffer of an online run holds."""
+        steps = self.buffer_size // self.n_envs
+        stored = [*self.setup.info_keys, *self.policy.head.extras]
+        if dataset_rows and stored:
+            self.refuse(
+                f"stores '{stored[0]}' with each step, and a dataset has none, so they cannot "
+                "share a buffer. Leave out train_rl.dataset, or the info_keys and extras"
+            )
         if self.buffer_size < self.batch_size or steps < self.train_freq:
             self.refuse(
                 f"needs a buffer_size ({self.buffer_size}) of at least batch_size "
@@ -117,15 +147,15 @@ class OffPolicy(Algorithm):
                 f"{dataset_rows:,} rows. Raise it",
                 "buffer_size",
             )
-        return max(steps, filled)
+        return max(steps, math.ceil(dataset_rows / self.n_envs))
 
     def _updates_due(self, clock: Clock) -> int:
         if clock.offline:
             return 1
         if clock.env_steps <= self.learning_starts:
             return 0
-        if self.gradient_steps not in (None, -1):
-            return self.gradient_steps or 0
-        rate = 1.0 if self.gradient_steps else self.updates_per_step
+        if self.gradient_steps is not None and self.gradient_steps >= 0:
+            return self.gradient_steps
+        rate = self.updates_per_step if self.gradient_steps is None else 1.0
         before = clock.env_steps - self.train_freq * self.n_envs
         return math.floor(rate * clock.env_steps) - math.floor(rate * before)

@@ -1,16 +1,16 @@
 """What PPO, A2C and REINFORCE share: an actor-critic, and rollouts turned into samples."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.accelerate.nests import map_nest
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.config.setting_types import FIXED, Count, Positive, Range, Scheduled
-from trainer.envs.spec import Obs, take
+from trainer.envs.spec import Obs
+from trainer.experience.batches import NO_EXTRAS, NO_INFO, Array
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import shuffled
 from trainer.networks.actions import is_continuous
@@ -18,30 +18,66 @@ from trainer.networks.critics import ActorCritic, ValueFunction
 from trainer.networks.memory import Sequences
 
 
-class Samples(NamedTuple):
-    """Steps of a rollout, each [batch, ...]: arrays in `learn`, tensors in `update`."""
+class Samples(NamedTuple, Generic[Array]):
+    """Steps of a rollout, each [batch, ...]: arrays in `learn`, tensors in `update`.
+
+    Attributes:
+        obs: The observation, as a dict of leaves.
+        action: The action, in the form of the policy's head.
+        log_prob: Its log-probability under the policy that collected it.
+        value: The observation's value before this rollout's updates.
+        target: The λ-return.
+        advantage: `target` − `value`.
+        sequences: For a recurrent policy, what `network` needs beside `obs`.
+        info: For each of `train_rl.info_keys`, the step's value.
+        extras: What the policy's head stored when it chose `action`, by name.
+    """
 
     obs: Obs
-    action: Any
-    log_prob: Any  # under the policy that collected them
-    value: Any
-    target: Any  # the λ-return
-    advantage: Any
+    action: Array
+    log_prob: Array
+    value: Array
+    target: Array
+    advantage: Array
     sequences: Sequences | None = None
+    info: Mapping[str, Array] = NO_INFO
+    extras: Mapping[str, Array] = NO_EXTRAS
 
-    def take(self, rows: np.ndarray) -> "Samples":
+    def take(self, rows: np.ndarray) -> "Samples[Array]":
+        """These rows of every field."""
         if isinstance(self.action, Tensor):
             index = torch.from_numpy(rows).to(self.action.device, non_blocking=True)
-            return Samples(*map_nest(lambda x: x[index], self[:6]))
-        return Samples(take(self.obs, rows), *[array.take(rows, 0) for array in self[1:6]])
+            return self.map(lambda x: x[index])
+        return self.map(lambda x: x.take(rows, 0))
 
-
-def standardized(x: Tensor) -> Tensor:
-    return (x - x.mean()) / (x.std() + 1e-8) if len(x) > 1 else x
+    def map(self, fn: Callable[[Any], Any]) -> "Samples[Any]":
+        """The samples with `fn` applied to every array."""
+        info, extras = self.info, self.extras
+        return Samples(
+            {name: fn(x) for name, x in self.obs.items()},
+            fn(self.action),
+            fn(self.log_prob),
+            fn(self.value),
+            fn(self.target),
+            fn(self.advantage),
+            None,
+            info if info is NO_INFO else {key: fn(x) for key, x in info.items()},
+            extras if extras is NO_EXTRAS else {name: fn(x) for name, x in extras.items()},
+        )
 
 
 class OnPolicy(Algorithm):
+    """The base of algorithms that learn from their latest rollout, with an actor and a critic.
+
+    A subclass defines `build`, which calls `make_network` and makes an optimiser; `learn`, which
+    loops over the `minibatches` of the rollout's `samples`; and `update(batch)`, which takes one
+    gradient step and returns what is logged. Annotated attributes of the subclass are settings, as
+    those below are. docs/extending.md says more.
+    """
+
     not_saved: ClassVar[Sequence[str]] = ("_resident",)
+
+    _resident = None  # the latest samples, and their copy on the GPU
 
     n_steps: Annotated[Count, FIXED] = 2048
     normalize_advantage: bool = True
@@ -58,18 +94,23 @@ class OnPolicy(Algorithm):
         return self.n_steps
 
     def make_network(self, memory: tuple[str, int] | None = None) -> None:
-        """Sets `self.policy`, and `self.network` for it and its critic together."""
+        """Make `self.policy`, and `self.network` for it and its critic together."""
         if self.use_sde and not is_continuous(self.spec):
             self.refuse(
                 f"takes use_sde only with Box actions, not {self.spec.action_space}", "use_sde"
             )
-        sde: Any = {"sample_freq": self.sde_sample_freq} if self.use_sde else {}
-        head = "state_dependent" if sde else "stochastic"
-        self.policy = self.make_policy(head, memory, log_std_init=self.log_std_init, **sde)
-        features, extra = self.critic_features(actor_trains_shared=True), memory[1] if memory else 0
-        self.network = ActorCritic(
-            self.policy, ValueFunction(features, self.critic_sizes, self.activation, extra)
-        )
+        options: dict[str, Any] = {}
+        if self.head_class is None or self.log_std_init:
+            options["log_std_init"] = self.log_std_init
+        if self.use_sde:
+            options["sample_freq"] = self.sde_sample_freq
+        head = "state_dependent" if self.use_sde else "stochastic"
+        self.policy = self.make_policy(head, memory, **options)
+
+        features = self.critic_features(actor_trains_shared=True)
+        memory_size = memory[1] if memory else 0
+        critic = ValueFunction(features, self.critic_sizes, self.activation, extra=memory_size)
+        self.network = ActorCritic(self.policy, critic)
         if self.ortho_init:
             self.network.init_orthogonal()
 
@@ -81,42 +122,54 @@ class OnPolicy(Algorithm):
         rollout = experience.latest(self.n_steps)
         log_prob, value = self.infer(self._assess, rollout.obs, rollout.action)
         target = rollout.returns(value, lambda obs: self.infer(self._value, obs), self.gamma, lam)
-        rows, skipped = np.arange(len(value)), rollout.skipped.ravel()
-        real: Any = slice(None)
-        if skipped.any():
-            real = rows[~skipped]
-            rows[skipped] = self.rng.choice(real, skipped.sum()) if len(real) else -1
+        samples = Samples(
+            rollout.obs,
+            rollout.action,
+            log_prob,
+            value,
+            target,
+            advantage=target - value,
+            info=rollout.info,
+            extras=rollout.extras,
+        )
+        rows = np.arange(len(value))
+        skipped = rollout.skipped.ravel()
+        if not skipped.any():
+            self._log_fit(value, target)
+            return samples, rows
+        real = rows[~skipped]
+        if not len(real):
+            return samples, real
+        rows[skipped] = self.rng.choice(real, skipped.sum())
         self._log_fit(value[real], target[real])
-        samples = Samples(rollout.obs, rollout.action, log_prob, value, target, target - value)
-        return samples, rows[rows >= 0]
+        return samples, rows
 
     def minibatches(
         self, samples: Samples, rows: np.ndarray, size: int, length: int | None = None
     ) -> Iterator[Samples]:
-        """One pass in random order; with a `length`, in sequences of that many steps."""
+        """One pass of batches, in random order. With a `length`, they hold whole sequences."""
         if not len(rows):
             return
         samples = self._on_device(samples)
         if length is None:
             yield from map(samples.take, shuffled(rows, size, self.rng))
             return
-        grid = (
-            np.arange(len(rows)).reshape(-1, length, self.n_envs).swapaxes(0, 1).reshape(length, -1)
-        )
+        by_time = np.arange(len(rows)).reshape(-1, length, self.n_envs)
+        grid = by_time.swapaxes(0, 1).reshape(length, -1)  # [step, sequence]
         for chosen in shuffled(np.arange(grid.shape[1]), max(size // length, 1), self.rng):
             steps = grid[:, chosen].ravel()
-            if len(real := (rows[steps] == steps).nonzero()[0]):
+            real = (rows[steps] == steps).nonzero()[0]
+            if len(real):
                 wanted = np.resize(real, len(steps))
-                obs = samples.take(steps).obs
-                yield samples.take(steps[wanted])._replace(
-                    obs=obs, sequences=Sequences(length, wanted)
-                )
+                batch = samples.take(steps[wanted])
+                obs = samples.take(steps).obs  # The memory needs every step, wanted or not.
+                yield batch._replace(obs=obs, sequences=Sequences(length, wanted))
 
     def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
         """`ent_coef` × entropy. A constant 0 spares the backward pass through it."""
-        return (
-            self.ent_coef * entropy if isinstance(self.ent_coef, Tensor) or self.ent_coef else 0.0
-        )
+        if not isinstance(self.ent_coef, Tensor) and self.ent_coef == 0:
+            return 0.0
+        return self.ent_coef * entropy
 
     def _log_fit(self, value: np.ndarray, target: np.ndarray) -> None:
         if len(target) and (spread := target.var()):
@@ -124,12 +177,12 @@ class OnPolicy(Algorithm):
             self.setup.means.add("diagnostics/explained_variance", float(explained))
 
     def _on_device(self, samples: Samples) -> Samples:
-        """A rollout goes to a GPU once, and stays there for all its passes."""
-        if (device := self.setup.accelerator.device) == "cpu":
+        """The samples on the learner's device. A rollout goes to a GPU once, for all its passes."""
+        device = self.setup.accelerator.device
+        if device == "cpu":
             return samples
-        if getattr(self, "_resident", (None,))[0] is not samples:
-            moved = map_nest(lambda x: torch.as_tensor(x, device=device), samples[:6])
-            self._resident: tuple[Samples, Samples] = samples, Samples(*moved)
+        if self._resident is None or self._resident[0] is not samples:
+            self._resident = samples, samples.map(lambda x: torch.as_tensor(x, device=device))
         return self._resident[1]
 
     def _assess(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:

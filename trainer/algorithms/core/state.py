@@ -12,7 +12,7 @@ holds an object holds `{"object": name}`, so that aliases come back as aliases.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -80,12 +80,18 @@ class AlgorithmState:
 
 def weights_of(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """A module's `state_dict` without that of its optimisers."""
+    return without_optimizers(module.state_dict(prefix=prefix), module, prefix)
+
+
+def without_optimizers(
+    state: Mapping[str, Any], module: nn.Module, prefix: str = ""
+) -> dict[str, Tensor]:
+    """The tensors of a `state_dict`, without those that lie where `module` has an optimiser."""
     optimizers = tuple(
         f"{prefix}{name}." if name else prefix
         for name, part in module.named_modules()
         if isinstance(part, BaseOptimizer)
     )
-    state = module.state_dict(prefix=prefix)
     return {
         name: tensor
         for name, tensor in state.items()

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import MASK, EnvSpec, Obs
 from trainer.errors import nearest
+from trainer.experience.batches import Transitions
 from trainer.experience.datasets import values
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.values import Piece
-from trainer.experience.ring import Transitions
 
 _PIECE_BYTES, _MAX_PIECE_BYTES = 4 << 20, 256 << 20
 _MAX_OPTIONS = 100_000  # of a discrete entry whose space is read from the data
@@ -32,8 +32,9 @@ _OTHER_NAMES = {
 
 
 class Arrays(Dataset):
-    """`arrays` have a `shape` and a `dtype`, and give slices. The parts of a Dict or Tuple are
-    named as 'observations/arm/0' or 'observations.arm.0'.
+    """A dataset in named arrays, each of which has a `shape` and a `dtype`, and gives slices.
+
+    The parts of a Dict or Tuple are named as 'observations/arm/0' or 'observations.arm.0'.
     """
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
@@ -144,7 +145,7 @@ class Arrays(Dataset):
         array = self._arrays[key][1]
         shape = array.shape[1:]
         if array.dtype.kind != "f" and not shape:
-            later = [f"next_{key}"] * self._has_next
+            later = [f"next_{key}"] if self._has_next else []
             return _discrete(key, *self._range(key, *later)[:2])
         if array.dtype == np.uint8:
             return spaces.Box(0, 255, shape, np.uint8)

@@ -4,14 +4,16 @@ import abc
 from collections.abc import Iterator
 
 from trainer.envs.spec import EnvSpec
-from trainer.experience.ring import Transitions
+from trainer.experience.batches import Transitions
 
 
 class BadDataError(Exception):
-    """Says what is wrong, and in which array and row. Whoever catches it names the dataset."""
+    """A fault in a dataset, with its array and row. Whoever catches it names the dataset."""
 
 
 class Dataset(abc.ABC):
+    """Recorded transitions, in whatever format."""
+
     rows: int
     has_masks: bool
 

@@ -12,6 +12,8 @@ MAX_EPISODE_BYTES = 1 << 30  # of observations; a longer episode goes on as a ne
 
 
 class RecordedEpisode(NamedTuple):
+    """One environment's episode, from its first observation to its last."""
+
     env: int
     obs: Obs  # one more than the steps
     action: np.ndarray  # packed
@@ -20,7 +22,7 @@ class RecordedEpisode(NamedTuple):
 
 
 class EpisodeGatherer:
-    """Episodes that have ended pile up in `finished`, for the caller to take."""
+    """The episodes under way, and in `finished` those that wait for the caller to take them."""
 
     def __init__(self, spec: EnvSpec) -> None:
         self.finished: list[RecordedEpisode] = []
@@ -46,10 +48,13 @@ class EpisodeGatherer:
         self._running |= {env: {} for env in envs}
 
     def add(self, action: np.ndarray, step: Step) -> None:
-        reward, ended, restarting = step.reward.astype(np.float64), set(step.ended), []
+        reward = step.reward.astype(np.float64)
+        ended = set(step.ended)
+        restarting = []
         for env, columns in self._running.items():
             if env in step.skipped or not columns:
-                restarting += [env] * (env in step.skipped or env in ended)
+                if env in step.skipped or env in ended:
+                    restarting.append(env)
                 continue
             obs = step.final_obs if env in ended else step.obs
             for name in self._observations:

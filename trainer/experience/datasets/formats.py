@@ -25,7 +25,7 @@ _DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, AssertionError, R
 
 @contextlib.contextmanager
 def reading(name: str | os.PathLike) -> Iterator[None]:
-    """Whatever is wrong with the dataset leaves this as a ConfigError that names it."""
+    """A block that turns whatever is wrong with the dataset into a ConfigError that names it."""
     try:
         yield
     except ConfigError:
@@ -45,7 +45,7 @@ def reading(name: str | os.PathLike) -> Iterator[None]:
 
 
 def open_dataset(name: str | os.PathLike, files: contextlib.ExitStack) -> Dataset:
-    """`files` closes what it opens."""
+    """The dataset with this path or Minari id. `files` closes what it opens."""
     path = _locate(os.fspath(name))
     if path.name == "main_data.hdf5" and (path.parent / METADATA).is_file():
         path = path.parent

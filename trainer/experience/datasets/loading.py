@@ -10,9 +10,10 @@ import numpy as np
 from tqdm import tqdm
 
 from trainer.envs.spec import EnvSpec
+from trainer.experience.batches import Transitions
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.values import Piece
-from trainer.experience.ring import Experience, Transitions
+from trainer.experience.ring import Experience
 from trainer.system.progress import is_terminal
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal
@@ -28,7 +29,7 @@ def load(
     experience: Experience,
     own_form: Callable[[np.ndarray], np.ndarray],
 ) -> str:
-    """Returns a checksum of the transitions. `own_form` turns packed actions into the head's."""
+    """Fill the ring, and return the data's checksum. `own_form` gives actions the head's form."""
     digests: dict[str, Any] = collections.defaultdict(hashlib.sha256)
 
     def pieces(bar: tqdm) -> Iterator[Transitions]:

@@ -9,16 +9,17 @@ import numpy as np
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import MASK, EnvSpec
 from trainer.envs.suites import explaining_missing_extras
+from trainer.experience.batches import Transitions
 from trainer.experience.datasets import values
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.minari_writer import our_notes
 from trainer.experience.datasets.values import Piece
-from trainer.experience.ring import Transitions
 
 
 class MinariEpisodes(Dataset):
+    """The Minari dataset whose metadata.json is in `folder`."""
+
     def __init__(self, folder: Path) -> None:
-        """`folder` is the one with metadata.json."""
         with explaining_missing_extras():
             import h5py  # noqa: F401
             from minari.dataset.minari_storage import MinariStorage

@@ -46,7 +46,7 @@ def our_notes(metadata: Any, folder: Path) -> dict[str, Any]:
 
 
 class MinariWriter:
-    """`add` episodes, `seal` them on the disk, then `publish` them to readers.
+    """A recording's writer: `add` episodes, `seal` them on the disk, then `publish` them.
 
     Nothing is written before `open`. `facts` go into the metadata.
     """
@@ -59,7 +59,9 @@ class MinariWriter:
         if not os.fspath(folder):
             raise _refusal("it is empty. Give a folder")
         self.folder = Path(folder).expanduser()
-        self._data, self._spec, self._h5py = self.folder / "data", spec, h5py
+        self._data = self.folder / "data"
+        self._spec = spec
+        self._h5py = h5py
         self._metadata = facts | {
             "dataset_id": _dataset_id(self.folder),
             "minari_version": _MINARI_VERSION,
@@ -71,7 +73,9 @@ class MinariWriter:
         self._observations = [_place("observations", leaf) for leaf in spec.observations]
         self._actions = [_place("actions", leaf) for leaf in spec.actions]
         self._lock = filelock.FileLock(self._data / ".lock", timeout=0)
-        self._id, self.episodes, self.steps = uuid.uuid4().hex, 0, 0
+        self._id = uuid.uuid4().hex
+        self.episodes = 0
+        self.steps = 0
         self._edges = [0]  # part i holds the episodes from edge i up to edge i + 1
         self._linked = 0  # parts
         self._part: Any = None
@@ -152,7 +156,7 @@ class MinariWriter:
         self.episodes, self.steps = self.episodes + 1, self.steps + count
 
     def seal(self) -> dict[str, Any]:
-        """Returns the state, to which `open` can return."""
+        """Put the added episodes on the disk for good, and return a state that `open` takes."""
         if self._part is not None:
             with self._writing():
                 self._part.close()
@@ -162,7 +166,7 @@ class MinariWriter:
         return {"id": self._id, "edges": list(self._edges), "steps": self.steps}
 
     def publish(self) -> None:
-        """Straight after `seal`."""
+        """Let readers see the sealed episodes. Called straight after `seal`."""
         if self._linked < len(self._edges) - 1:
             with self._writing():
                 self._write_index()
@@ -238,7 +242,7 @@ def _dataset_id(folder: Path) -> str:
 
 
 def _storable(space: Any) -> Any:
-    """Without the text, which the trainer never sees."""
+    """The space without its text, which the trainer never sees."""
     if isinstance(space, spaces.Dict):
         if odd := [k for k in space if not isinstance(k, str) or "/" in k or k in ("", ".")]:
             raise _refusal(f"Minari cannot store the key {odd[0]!r}. Rename it with a wrapper")
@@ -252,5 +256,5 @@ def _storable(space: Any) -> Any:
 
 
 def _place(root: str, leaf: Leaf) -> str:
-    """Of a leaf's array in an episode's group. Keys are text, so a number counts in a Tuple."""
+    """The path of a leaf's array in an episode's group. A number is a position in a Tuple."""
     return "/".join([root, *(k if isinstance(k, str) else f"_index_{k}" for k in leaf.path)])

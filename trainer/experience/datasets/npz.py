@@ -12,15 +12,17 @@ from trainer.experience.datasets.base import BadDataError
 
 
 class NpzArray:
-    """Gives slices of rows. Going forward is linear, also if each slice repeats the last row."""
+    """An array that gives slices of rows. Reading forward takes linear time, even with overlap."""
 
     def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
-        self._name, self._file = member.removesuffix(".npy"), archive.open(member)
+        self._name = member.removesuffix(".npy")
+        self._file = archive.open(member)
         header = np.lib.format
         is_short = header.read_magic(self._file) == (1, 0)
         read = header.read_array_header_1_0 if is_short else header.read_array_header_2_0
         self.shape, self._by_column, self.dtype = read(self._file)
-        self._start, self._row = self._file.tell(), self.dtype.itemsize * math.prod(self.shape[1:])
+        self._start = self._file.tell()
+        self._row = self.dtype.itemsize * math.prod(self.shape[1:])  # bytes
         self._stored = archive.getinfo(member).file_size - self._start
         self._last = b""  # the row before the file's position
         self._mapped: Any = None

@@ -27,7 +27,9 @@ class Piece(NamedTuple):
         if wrong.any():
             place = int(wrong.argmax())
             row, entry = divmod(place, wrong[0].size)
-            where = f"row {self.first + row}" + f", entry {entry}" * (wrong[0].size > 1)
+            where = f"row {self.first + row}"
+            if wrong[0].size > 1:
+                where += f", entry {entry}"
             value = self.values.flat[place]
             shown = "NaN" if value != value else value
             raise BadDataError(f"'{self.name}' holds {shown} in {where}, {reason}")
@@ -62,7 +64,7 @@ def flags(piece: Piece, shape: tuple[int, ...] = ()) -> np.ndarray:
 
 
 def masks(piece: Piece, spec: EnvSpec) -> np.ndarray:
-    """Where an episode has ended, a mask may allow nothing. That reads as everything."""
+    """Action masks. One that allows nothing, as at an episode's end, reads as allowing all."""
     mask = flags(piece, (sum(spec.choices),))
     return mask | ~allows_an_action(mask, spec.choices)[:, None]
 
@@ -84,7 +86,7 @@ def observations(piece: Piece, leaf: Leaf) -> np.ndarray:
 def packed_actions(
     pieces: Sequence[Piece], spec: EnvSpec, mask: np.ndarray | None, clip: bool = False
 ) -> np.ndarray:
-    """From a piece for each leaf. Without `clip`, one well outside its Box is refused."""
+    """Packed actions, from a piece for each leaf. Without `clip`, one far outside is refused."""
     parts, option = [], 0
     for piece, leaf in zip(pieces, spec.actions, strict=True):
         values = _of_leaf(piece, leaf).astype(np.float64).reshape(-1, leaf.size)
