@@ -1,6 +1,7 @@
 """`sweep`, through the command line."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -11,6 +12,7 @@ import pytest
 from support.runs import contents, metrics, start, survivors
 from trainer.experiments.jobs.job import ALL_THREADS
 from trainer.experiments.jobs.local_pool import LocalPool
+from trainer.experiments.report.comparison import compare
 from trainer.storage.folder import written_settings
 from trainer.system.machine import usable_cores
 
@@ -84,6 +86,21 @@ def test_a_changed_sweep_neither_mixes_nor_loses_runs(command, config, tmp_path)
     assert len(metrics(first)) == 4 and len(list(out.glob("*seed=*"))) == 3
     assert command("sweep", config)[0] == 0  # whose name the longer run now has
     assert len(metrics(first)) == 4 and len(list(out.glob("*seed=*"))) == 4
+
+
+def test_runs_from_before_a_setting_existed_count_as_having_its_default(command, config, tmp_path):
+    assert command("sweep", config)[0] == 0
+    path = runs(tmp_path)["seed=0"] / "config.gin"
+    later = r".*\.(optimizer_class|optimizer_kwargs|info_keys|init_parts) = .*\n"
+    path.write_text(re.sub(later, "", path.read_text()))
+
+    said = command("sweep", config, "--seeds=0,1", "--grid=PPO.gamma=[0.99]")[1]
+    assert "2 runs" in said and "1 finished earlier" in said
+    (group,) = compare([str(tmp_path / "out")]).tasks[0].groups
+    assert group.seeds == ["0", "1"]
+
+    status, said, _ = command("sweep", config, "--config=PPO.optimizer_class = 'torch.optim:SGD'")
+    assert status == 0 and "finished earlier" not in said
 
 
 def test_a_run_with_a_schedule_is_not_stretched(command, config, tmp_path):

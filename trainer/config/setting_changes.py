@@ -2,6 +2,22 @@
 
 from collections.abc import Callable, Mapping
 
+# Settings that an earlier release did not have, each with the value that its runs amount to.
+_LATER_OF_RUNS = {"train_rl.info_keys": "[]", "train_rl.init_parts": "None"}
+_LATER_OF_LEARNERS = {"optimizer_class": "None", "optimizer_kwargs": "None"}
+
+
+def with_later_settings(stored: Mapping[str, str]) -> dict[str, str]:
+    """A run's stored settings, completed with those that did not exist when it was stored."""
+    if not stored:
+        return {}
+    later = dict(_LATER_OF_RUNS)
+    for role in ("algorithm", "curiosity"):
+        owner = stored.get(f"train_rl.{role}", "").removeprefix("@")
+        if f"{owner}.learning_rate" in stored:
+            later |= {f"{owner}.{name}": value for name, value in _LATER_OF_LEARNERS.items()}
+    return {**stored, **{name: value for name, value in later.items() if name not in stored}}
+
 
 def setting_changes(
     stored: Mapping[str, str], current: Mapping[str, str], matters_alone: Callable[[str], bool]

@@ -5,15 +5,12 @@ from pathlib import Path
 
 from trainer.config import registry
 from trainer.config.effective_config import EffectiveConfig
-from trainer.config.setting_changes import setting_changes
+from trainer.config.setting_changes import setting_changes, with_later_settings
 from trainer.config.setting_types import Reference
 from trainer.errors import ConfigError
 from trainer.run.environments import training_factory
 from trainer.run.offline import normalizes_observations
 from trainer.run.settings import Settings
-
-# What a fixed setting amounts to, in a run that was stored before there was such a setting.
-_BEFORE_THEY_EXISTED = {"train_rl.info_keys": "[]"}
 
 
 def effective_config(train_rl: Reference, settings: Settings) -> EffectiveConfig:
@@ -44,7 +41,7 @@ def harmless_changes(stored: dict[str, str], config: EffectiveConfig, folder: Pa
     """
     if not stored:
         return []
-    stored = _BEFORE_THEY_EXISTED | stored
+    stored = with_later_settings(stored)
     # One of ours is on one side only if it is new in this release, or its owner was swapped.
     changes = setting_changes(stored, config.settings, matters_alone=is_users_setting)
     if refused := [text for name, text in changes.items() if name in config.fixed]:

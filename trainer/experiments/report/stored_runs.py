@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.config.setting_changes import with_later_settings
 from trainer.errors import ConfigError
 from trainer.experiments.jobs.job import LOG_FILE
 from trainer.experiments.records import LENGTH, Metrics, is_finished, literal, steps_of
@@ -102,7 +103,7 @@ def _stage(folder: Path) -> dict[str, str]:
 
 
 def _read(folder: Path, source: str, notes: list[str]) -> StoredRun:
-    settings = written_settings(folder)
+    settings = with_later_settings(written_settings(folder))
     metrics = Metrics(folder).read()
     if not metrics.rows:
         raise _UnusableError("it has not logged an epoch")

@@ -12,7 +12,7 @@ import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainer.config.setting_changes import setting_changes
+from trainer.config.setting_changes import setting_changes, with_later_settings
 from trainer.errors import ConfigError
 from trainer.experiments.jobs.job import Description
 from trainer.experiments.records import LENGTH, SEED, essentials, literal
@@ -32,7 +32,9 @@ class FolderAllocator:
             found = {path: written_settings(path) for path in sorted(folder.glob("*/"))}
         except OSError as error:
             raise ConfigError(f"Cannot read {error.filename} ({error.strerror}).") from None
-        self.stored = {path: settings for path, settings in found.items() if settings}
+        self.stored = {
+            path: with_later_settings(settings) for path, settings in found.items() if settings
+        }
         self.taken: set[Path] = set()
         self._by_label = collections.defaultdict(list)
         self._of_other_grids = collections.defaultdict(list)  # by digest

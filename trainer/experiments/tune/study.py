@@ -14,7 +14,7 @@ from optuna.storages import JournalStorage, journal
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from trainer.config.setting_changes import setting_changes
+from trainer.config.setting_changes import setting_changes, with_later_settings
 from trainer.config.statements import as_text
 from trainer.errors import ConfigError
 from trainer.experiments.tune.search_space import Dimension, TuneSettings
@@ -201,7 +201,7 @@ def _check_fit(stored: dict[str, Any], identity: dict[str, str], folder: Path) -
     """Refuse a stored study that was made for other settings."""
     if stored.get("format_version") != FORMAT_VERSION:
         raise ConfigError(f"The study in {folder} is not one that this release can resume.")
-    old = stored["for"]
+    old = with_later_settings(stored["for"])
     differences = setting_changes(old, identity, lambda name: name in old)  # Others may be new.
     if differences:
         raise ConfigError(
