@@ -75,6 +75,7 @@ def imported_modules() -> list[str]:
 
 
 def is_constant(name: str) -> bool:
+    """Whether `%name` is a `gin.constant`, and so needs no macro."""
     return bool(_gin._CONSTANTS.matching_selectors(name))
 
 

@@ -17,6 +17,7 @@ _WORKING_FOLDER = threading.Lock()
 
 
 def is_doom(env: Any) -> bool:
+    """Whether an environment is ViZDoom's, decided without importing ViZDoom."""
     bases = type(getattr(env, "unwrapped", env)).__mro__
     return any(base.__name__ == "VizdoomEnv" for base in bases)
 

@@ -1,9 +1,17 @@
 """An environment and its wrappers, whether it is a single or a vector one."""
 
 import copy
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
+
+
+class Stateful(Protocol):
+    """An environment or a wrapper with state that outlives an episode."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
 
 
 class Layers(list[Any]):
@@ -16,7 +24,10 @@ class Layers(list[Any]):
         super().__init__([env])
         while isinstance(self[-1], gym.Wrapper | gym.vector.VectorWrapper):
             self.append(self[-1].env)
-        self.stateful = [layer for layer in self if hasattr(type(layer), "state_dict")]
+        # Asked of the class, because a wrapper may forward attributes to what it wraps.
+        self.stateful: list[Stateful] = [
+            layer for layer in self if hasattr(type(layer), "state_dict")
+        ]
 
     def owner(self, name: str) -> Any:
         """The outermost layer that has this attribute, or None."""

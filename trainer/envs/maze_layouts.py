@@ -35,7 +35,10 @@ _ROUTE_LENGTHS = range(48, 61)  # that of NINE_ROOMS, and up to a quarter more
 
 
 class Layout:
-    """Rows of # (wall), . (floor), one S (start) and one G (goal). Beyond the edge is wall."""
+    """A maze, read from rows of # (wall), . (floor), one S (start) and one G (goal).
+
+    Beyond the edge is wall. `neighbours` gives, for each cell, where each of the `MOVES` leads.
+    """
 
     def __init__(self, text: str | Sequence[str]) -> None:
         text = text if isinstance(text, str) else "\n".join(text)
@@ -51,7 +54,8 @@ class Layout:
             for c, mark in enumerate(row)
             if mark != "#"
         }
-        self.start, self.goal = _only("S", floor), _only("G", floor)
+        self.start = _only("S", floor)
+        self.goal = _only("G", floor)
         self.shape = len(self.rows), len(self.rows[0])
         self.neighbours = {
             cell: [other if other in floor else cell for other in _around(cell)] for cell in floor
@@ -59,7 +63,8 @@ class Layout:
         self.route_length = self._shortest_route()
 
     def _shortest_route(self) -> int:
-        steps, queue = {self.start: 0}, [self.start]
+        steps = {self.start: 0}
+        queue = [self.start]
         for cell in queue:
             for other in self.neighbours[cell]:
                 if other not in steps:
@@ -83,18 +88,22 @@ def generate(seed: int, dead_ends: bool = False) -> Layout:
 
 
 def _draw(rng: np.random.RandomState) -> tuple[Layout, int]:
+    """A random maze, and the number of rooms on its route."""
     grid = np.full((_ROOMS * _PITCH + 1,) * 2, ".")
     grid[::_PITCH] = grid[:, ::_PITCH] = "#"
     rooms = [(r, c) for r in range(_ROOMS) for c in range(_ROOMS)]
     first = rooms[rng.randint(len(rooms))]
-    depths, trail = {first: 0}, [first]
+    depths = {first: 0}
+    trail = [first]
     while trail:  # a depth-first walk, which opens a door into each room that it comes to
-        if not (new := [r for r in _around(trail[-1]) if r in rooms and r not in depths]):
+        new = [room for room in _around(trail[-1]) if room in rooms and room not in depths]
+        if not new:
             trail.pop()
             continue
-        room, along = new[rng.randint(len(new))], rng.randint(1, _PITCH)
+        room = new[rng.randint(len(new))]
+        along = rng.randint(1, _PITCH)  # the door's place in the wall
         axes = zip(trail[-1], room, strict=True)
-        grid[tuple(max(a, b) * _PITCH + along * (a == b) for a, b in axes)] = "."
+        grid[tuple(max(a, b) * _PITCH + (along if a == b else 0) for a, b in axes)] = "."
         depths[room] = len(trail)
         trail.append(room)
     for mark, room in (("S", first), ("G", max(depths, key=depths.__getitem__))):

@@ -36,6 +36,7 @@ class _BoxStack(gym.wrappers.FrameStackObservation):
 
 
 def is_frame_stack(layer: Any) -> bool:
+    """Whether a wrapper is our frame stack or Gymnasium's."""
     return type(layer) in (gym.wrappers.FrameStackObservation, _BoxStack)
 
 

@@ -23,6 +23,7 @@ _SETTINGS_FRAME = b"\x04"
 
 
 def import_ray() -> Any:
+    """The `ray` module, with its usage reports and its starting of clusters turned off."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call without a connection starts a cluster
     with explaining_missing_extras():
@@ -31,7 +32,7 @@ def import_ray() -> Any:
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Refuse an address at which no cluster answers. Ray itself would keep trying for minutes."""
     match = re.fullmatch(r"(?:ray://)?(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", address, re.ASCII)
     if not match or not 0 < int(match[3]) < 65_536:
         raise ConfigError(

@@ -20,6 +20,7 @@ def create(size: int) -> str:
 
 
 def attach(path: str) -> mmap.mmap:
+    """Map the block at `path` into this process."""
     with open(path, "r+b") as file:
         return mmap.mmap(file.fileno(), 0)
 

@@ -13,7 +13,7 @@ _TAILS = (2.5, 97.5)
 
 
 class Estimate(NamedTuple):
-    """Each is [point]. With one run there is no interval, and all three are equal."""
+    """An IQM and its interval, each [point]. With one run, all three are equal."""
 
     centre: np.ndarray
     low: np.ndarray
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    """`values` is [run, point]. The IQM leaves out the lowest and highest ⌊runs / 4⌋."""
+    """The IQM of `values`, [run, point]: the mean without the lowest and highest ⌊runs / 4⌋."""
     ordered = np.sort(values, axis=0)
     centre = _middle(ordered).mean(axis=0)
     low, high = np.percentile(_resampled_weights(len(values)) @ ordered, _TAILS, axis=0)
@@ -35,8 +35,9 @@ def _middle(ordered: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=8)
 def _resampled_weights(runs: int) -> np.ndarray:
-    """[resample, rank]. A resample's IQM is a weighted sum of the sorted values, so drawing ranks
-    once serves every point of every curve.
+    """The weight of each sorted value in each resample's IQM, as [resample, rank].
+
+    Drawing ranks once serves every point of every curve.
     """
     if runs == 1:
         return np.ones((1, 1))
