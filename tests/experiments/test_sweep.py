@@ -91,7 +91,7 @@ def test_a_changed_sweep_neither_mixes_nor_loses_runs(command, config, tmp_path)
 def test_runs_from_before_a_setting_existed_count_as_having_its_default(command, config, tmp_path):
     assert command("sweep", config)[0] == 0
     path = runs(tmp_path)["seed=0"] / "config.gin"
-    later = r".*\.(optimizer_class|optimizer_kwargs|info_keys|init_parts) = .*\n"
+    later = r".*\.(optimizer_class|optimizer_kwargs|head_class|info_keys|init_parts) = .*\n"
     path.write_text(re.sub(later, "", path.read_text()))
 
     said = command("sweep", config, "--seeds=0,1", "--grid=PPO.gamma=[0.99]")[1]

@@ -5,6 +5,10 @@ from collections.abc import Callable, Mapping
 # Settings that an earlier release did not have, each with the value that its runs amount to.
 _LATER_OF_RUNS = {"train_rl.info_keys": "[]", "train_rl.init_parts": "None"}
 _LATER_OF_LEARNERS = {"optimizer_class": "None", "optimizer_kwargs": "None"}
+_LATER_BY_ROLE = {
+    "algorithm": _LATER_OF_LEARNERS | {"head_class": "None"},
+    "curiosity": _LATER_OF_LEARNERS,
+}
 
 
 def with_later_settings(stored: Mapping[str, str]) -> dict[str, str]:
@@ -12,10 +16,10 @@ def with_later_settings(stored: Mapping[str, str]) -> dict[str, str]:
     if not stored:
         return {}
     later = dict(_LATER_OF_RUNS)
-    for role in ("algorithm", "curiosity"):
+    for role, settings in _LATER_BY_ROLE.items():
         owner = stored.get(f"train_rl.{role}", "").removeprefix("@")
         if f"{owner}.learning_rate" in stored:
-            later |= {f"{owner}.{name}": value for name, value in _LATER_OF_LEARNERS.items()}
+            later |= {f"{owner}.{name}": value for name, value in settings.items()}
     return {**stored, **{name: value for name, value in later.items() if name not in stored}}
 
 

@@ -63,9 +63,9 @@ class UntrainedWatch:
         if names:
             logging.warning(
                 "%s never trains %s: a loss depends on them, but no optimiser has them. After "
-                "adding or unfreezing them, make an optimiser that does, with "
-                "`self.make_optimizer(parameters)`. If they are meant to stay as they are, freeze "
-                "them with `requires_grad_(False)`.",
+                "adding or unfreezing them, make the optimiser that takes this loss again, with "
+                "them among its parameters: `self.make_optimizer(parameters)`. If they are meant "
+                "to stay as they are, freeze them with `requires_grad_(False)`.",
                 type(self._learner).__name__,
                 ", ".join(names),
             )
