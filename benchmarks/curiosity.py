@@ -177,7 +177,7 @@ def main() -> None:
     )
     parser.add_argument("--pictures", type=Path, default="docs", help="the folder to draw into")
     arguments = parser.parse_args()
-    for name in trainer.__all__:  # so that gin knows them
+    for name in dir(trainer):  # so that gin knows them
         getattr(trainer, name)
     (learn if arguments.what == "learn" else time_steps)(arguments)
 

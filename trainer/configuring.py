@@ -64,7 +64,7 @@ def load_public_names() -> None:
 
 
 def _import_public_names() -> None:
-    for name in trainer.__all__:
+    for name in dir(trainer):
         getattr(trainer, name)
 
 

@@ -15,6 +15,7 @@ from trainer.config.setting_types import Count, checked, convert
 from trainer.deploy.scoring import Score, score_policy, video_path
 from trainer.errors import RunError
 from trainer.run.build import build_run
+from trainer.run.live_run import LiveRun
 from trainer.run.run_folder import RunFolder
 from trainer.run.settings import Settings
 from trainer.run.stored_config import effective_config
@@ -61,6 +62,12 @@ class Run:
     A run has its own random generators and its own copy of gin's bindings, so nothing that you do
     between its epochs changes its results, unless you change the run itself.
     """
+
+    _run: LiveRun
+    _folder: RunFolder
+    _terminal: Terminal
+    _resources: contextlib.ExitStack  # which closes those three
+    _trouble: str | None = None  # why the run can no longer be used
 
     @_with_parameters_of(Settings)
     def __init__(self, output_dir: str | os.PathLike | None = None, **settings: Any) -> None:
@@ -204,7 +211,6 @@ class Run:
         load_if_finished: bool,
         when_built: Callable[[], object] = lambda: None,
     ) -> None:
-        self._trouble: str | None = None  # why the run can no longer be used
         with contextlib.ExitStack() as resources:
             folder = resources.enter_context(contextlib.closing(RunFolder(settings)))
             if folder.holds_a_run:  # Refuse before building. A new folder is made only afterwards.

@@ -78,7 +78,7 @@ class RunFolder:
         checkpoint = self._checkpoints.newest_whole(("recording",))
         if checkpoint:
             run.check_facts(checkpoint.facts)
-        run.cycle.recorder.check(checkpoint and checkpoint.read_if_any("recording"))
+        run.cycle.recorder.check(checkpoint.read_if_any("recording") if checkpoint else None)
 
     def start_or_resume(
         self, run: LiveRun, config: EffectiveConfig, load_if_finished: bool

@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.algorithms.core.clock import Clock
@@ -20,6 +20,12 @@ HELD_OUT_LOSS = "loss/held_out"
 EnvCount = Annotated[int, Range(1, 65_536)]
 InitPart = Literal["encoder", "body", "head", "critic", "curiosity"]
 
+# A class or function. Callers may also give its name, which is looked up before it gets here.
+if TYPE_CHECKING:
+    Named = Any
+else:
+    Named = Reference
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -28,13 +34,13 @@ class Settings:
     output_dir: str | os.PathLike | None = None
     _: dataclasses.KW_ONLY
     env_name: Annotated[str | None, FIXED] = None
-    env_class: Annotated[Reference | None, FIXED] = None
+    env_class: Annotated[Named | None, FIXED] = None
     env_kwargs: Annotated[dict | None, FIXED] = None
     env_index_kwarg: Annotated[str | None, FIXED] = None
     wrappers: Annotated[Sequence[Any], FIXED] = ()
     info_keys: Annotated[Sequence[str], FIXED] = ()
-    vec_env_class: Reference = SubprocVecEnv
-    algorithm: Reference = PPO
+    vec_env_class: Named = SubprocVecEnv
+    algorithm: Named = PPO
     n_envs: Annotated[EnvCount, FIXED] = 8
     seed: Annotated[CountOrZero, FIXED] = 0
 
@@ -47,7 +53,7 @@ class Settings:
     n_epochs: Count | None = None
     normalize_observations: Annotated[bool | None, FIXED] = None
     normalize_rewards: Annotated[bool, FIXED] = False
-    curiosity: Annotated[Reference | None, FIXED] = None
+    curiosity: Annotated[Named | None, FIXED] = None
 
     eval_every: CountOrZero = 5
     eval_episodes: Count = 10

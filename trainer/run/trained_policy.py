@@ -12,7 +12,7 @@ from trainer.envs.spec import MASK, Obs
 from trainer.errors import ConfigError
 from trainer.networks.actions import Enumerated
 from trainer.networks.critics import ActorCritic, QFunctions, ValueFunction
-from trainer.networks.distributions import Product
+from trainer.networks.distributions import Categorical, Product
 from trainer.networks.heads import QHead, State
 from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
@@ -129,7 +129,8 @@ class TrainedPolicy:
             )
         distribution = self._policy(self._query(observation, action_mask))
         if isinstance(distribution, Product):  # whose entries are independent
-            return np.concatenate([_array(p.log_probs.exp()).ravel() for p in distribution.parts])
+            parts = [part for part in distribution.parts if isinstance(part, Categorical)]
+            return np.concatenate([_array(part.log_probs.exp()).ravel() for part in parts])
         actions = self._tensor(np.arange(np.prod(spec.choices)))
         log_probs = torch.cat([distribution.log_prob(action[None]) for action in actions])
         joint = _array(log_probs.exp()).reshape(spec.choices)
