@@ -388,7 +388,8 @@ def beta_policy() -> Update:
     advantage = torch.randn(256, 1)
 
     def loss() -> Tensor:
-        policy = distributions.Beta(*(F.softplus(network(obs)) + 1).chunk(2, 1))
+        alpha, beta = (F.softplus(network(obs)) + 1).chunk(2, 1)
+        policy = distributions.Beta(alpha, beta)
         return -(policy.log_prob(action) * advantage + 0.01 * policy.entropy()).mean()
 
     return descending(loss, network)

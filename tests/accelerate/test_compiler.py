@@ -1,5 +1,7 @@
 """The compiler alone, with no guard to fall back on: seeded random programs against torch."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -220,10 +222,10 @@ def test_transposed_dilated_and_one_dimensional_convolutions_are_exact(seed):
 
 
 @pytest.mark.usefixtures("_each_vector_width", "_eager_to_share")
-@pytest.mark.parametrize("n_threads", [1, 3])
-def test_a_product_of_several_packed_blocks_is_exact(n_threads):
+@pytest.mark.parametrize(("n_threads", "rows", "columns"), [(1, 2111, 421), (3, 1177, 150)])
+def test_a_product_of_several_packed_blocks_is_exact(n_threads, rows, columns):
     rng = np.random.default_rng(0)
-    a, b = (torch.from_numpy(rng.integers(-4, 5, (270, n)).astype("f")) for n in (377, 341))
+    a, b = (torch.from_numpy(rng.integers(-4, 5, (270, n)).astype("f")) for n in (rows, columns))
     np.testing.assert_array_equal(compiled(lambda: a.t() @ b, n_threads)(), a.t() @ b)
 
 
@@ -263,3 +265,14 @@ def test_an_lstm_and_its_gradients_equal_torchs(options, used):
     assert replay.run.torch_calls == []
     for found, expected in zip(replay(), fn(), strict=True):
         np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the system may keep the pages")
+def test_released_memory_is_freed_and_comes_back_at_the_next_call():
+    x = torch.randn(300, 300)
+    replay = compiled(lambda: (x @ x @ x).sum())
+    before, temporaries = replay(), replay.run._plan.temporaries.bytes
+    assert temporaries.any()
+    replay.run.release_memory()
+    assert not temporaries.any()
+    assert replay() == before

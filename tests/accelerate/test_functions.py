@@ -173,3 +173,17 @@ def test_a_listing_names_each_step_with_its_operators_and_shapes():
         "step 2: call in torch",
         "    v3 = aten.lgamma.default(v2[8]): float32[8]",
     ]
+
+
+def test_an_empty_out_argument_grows():
+    x = torch.randn(3, 4)
+
+    def fn():
+        doubled, ordered, places = torch.empty(0), torch.empty(0), torch.empty(0, dtype=torch.long)
+        torch.sort(torch.add(x, x, out=doubled), out=(ordered, places))
+        doubled[1] = 0
+        return [doubled, ordered, places]
+
+    replay = compiled(fn, ["aten.sort.values"])
+    x.normal_()
+    assert all(map(np.array_equal, replay(), fn()))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ FLOAT32_FUNCTIONS = (*FLOAT64_FUNCTIONS, "Expm1", "Log1p", "Softplus", "Erf")
 _MOST_LIBRARY_CALLS = 256  # elements; for more, torch's float64 functions are the faster
 _LONGEST_RUNNING_TOTAL = 16_384  # elements
 _WORTH_TRANSPOSING = 16_384  # elements of an operand that lies crosswise to the others
+_common_shape = functools.cache(np.broadcast_shapes)
 _FOLDED: dict[str, Any] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
@@ -48,7 +50,7 @@ class Value:
     shape: Shape
     dtype: np.dtype
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -80,7 +82,7 @@ class Value:
             return None
         return window(self.base.attributes["data"], self.offset, self.shape, self.strides)
 
-    @property
+    @functools.cached_property
     def number(self) -> Any:
         """The one value of a constant that has it everywhere, or None."""
         data = None if any(self.strides) or not self.size else self.data
@@ -302,9 +304,9 @@ class Graph:
         """Each distinct element is computed once, and in the shape and order in which operands
         were made if they agree on one, which lets their loops fuse.
         """
-        full = np.broadcast_shapes(*(operand.shape for operand in operands))
+        full = _common_shape(*(operand.shape for operand in operands))
         small = [operand.unexpanded() for operand in operands]
-        shape = np.broadcast_shapes(*(operand.shape for operand in small))
+        shape = _common_shape(*(operand.shape for operand in small))
         if op in FLOAT32_FUNCTIONS and dtype != FLOAT32:
             is_few = math.prod(shape) <= _MOST_LIBRARY_CALLS
             if not (dtype == FLOAT64 and op in FLOAT64_FUNCTIONS and is_few):

@@ -4,13 +4,14 @@ import collections
 import contextlib
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
 from trainer.accelerate.graph import FLOAT32, Graph, UnsupportedError, Value
+from trainer.accelerate.nests import leaves
 from trainer.accelerate.recording import Recording, View
 from trainer.accelerate.strides import memory_order
 
@@ -47,6 +48,12 @@ class Storages:
         self._outside = recording.inputs
         self._contents: dict[int, Value] = {}  # in memory order, in any shape
         self._patches: dict[int, list[_Patch]] = collections.defaultdict(list)
+        self._grown: dict[int, int] = {}  # the lengths of storages that an `out=` made longer
+        for view in leaves([call.result for call in recording.calls]):
+            if isinstance(view, View) and _end(view) > self._length(view.storage):
+                if view.storage in self._outside or view.storage in recording.constants:
+                    raise UnsupportedError("resizing a tensor that holds data")
+                self._grown[view.storage] = _end(view)
         for number, data in recording.constants.items():
             if self._memory[number].dtype == torch.bfloat16:
                 raise UnsupportedError("a bfloat16 tensor made from Python data")
@@ -70,7 +77,7 @@ class Storages:
         )
 
     def read(self, view: View) -> Value:
-        self._check_type(view)
+        self._check(view)
         if 0 in view.shape:
             return self._graph.constant(np.zeros(view.shape, numpy_type(view.dtype)))
         whole = self._whole(view.storage)
@@ -88,14 +95,14 @@ class Storages:
         return _window(whole, view)
 
     def write(self, view: View, value: Value) -> None:
-        self._check_type(view)
+        self._check(view)
         if 0 in view.shape:
             return
         value = value.cast(numpy_type(view.dtype))
         if view.dtype == torch.bfloat16:
             value = value.apply("RoundToBfloat16")
         value = value.expand(view.shape)
-        axes, total = _moving_axes(view), len(self._memory[view.storage])
+        axes, total = _moving_axes(view), self._length(view.storage)
         order = axes + [axis for axis in range(len(view.shape)) if axis not in axes]
         block = value.permute(order)
         if block.size == total and _is_dense(view, axes):
@@ -117,11 +124,17 @@ class Storages:
             return self._contents[number]
         if number in self._outside:
             return self._graph.input(memory.numpy())
-        return self._graph.value(0, numpy_type(memory.dtype)).expand(memory.shape)  # not yet filled
+        unfilled = self._graph.value(0, numpy_type(memory.dtype))
+        return unfilled.expand([self._length(number)])
 
-    def _check_type(self, view: View) -> None:
+    def _length(self, number: int) -> int:
+        return self._grown.get(number, len(self._memory[number]))
+
+    def _check(self, view: View) -> None:
         if view.dtype != self._memory[view.storage].dtype:
             raise UnsupportedError("a view of a tensor as another type")
+        if _end(view) > self._length(view.storage):
+            raise UnsupportedError("resizing a tensor")
         if view.dtype == torch.bfloat16 and view.storage in self._outside:
             raise UnsupportedError("bfloat16 tensors that outlive the function")
 
@@ -149,6 +162,17 @@ def _unpinned(value: Value) -> Value:
     return value.copy() if is_small_part and base.op in ("input", "Scatter") else value
 
 
+def _end(view: View) -> int:
+    """The length of the shortest storage that holds it."""
+    if 0 in view.shape:
+        return 0
+    return (
+        view.offset
+        + 1
+        + sum((n - 1) * step for n, step in zip(view.shape, view.stride, strict=True))
+    )
+
+
 def _moving_axes(view: View) -> list[int]:
     """Those that move through memory, outermost first."""
     return [a for a in memory_order(view.stride) if view.shape[a] > 1 and view.stride[a]]
@@ -169,4 +193,5 @@ def _overlap(a: View, b: View) -> bool:
         as_strided(_ANYWHERE, (2, *view.shape), (view.offset, *view.stride))[1, ...]
         for view in (a, b)
     )  # NumPy compares their addresses, and reads nothing
-    return np.may_share_memory(first, second, max_work=1000)
+    effort: Any = 1000  # after which it answers that they may
+    return np.may_share_memory(first, second, max_work=effort)

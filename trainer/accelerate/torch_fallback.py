@@ -12,7 +12,7 @@ from trainer.accelerate.graph import Graph, UnsupportedError, Value
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Call, View
 from trainer.accelerate.storages import numpy_type
-from trainer.accelerate.strides import inverse, memory_order
+from trainer.accelerate.strides import Shape, inverse, memory_order
 
 
 @dataclasses.dataclass(eq=False)
@@ -144,7 +144,7 @@ def named_arguments(call: Call) -> dict[str, Any]:
     return dict(zip(names, call.args, strict=False)) | call.kwargs
 
 
-def _axis_order(view: View) -> Sequence[int]:
+def _axis_order(view: View) -> Shape:
     """The permutation from a view's axes in memory order to its own."""
     return inverse(memory_order(view.stride))
 

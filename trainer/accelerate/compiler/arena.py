@@ -1,8 +1,13 @@
 """One array for all temporary values, in which a range is used again once it is free."""
 
+import contextlib
+import mmap
+from typing import Any
+
 import numpy as np
 
 _ALIGNMENT = 64
+_WORTH_HUGE_PAGES = 2**22  # bytes
 
 
 class Arena:
@@ -38,3 +43,22 @@ def aligned_bytes(size: int) -> np.ndarray:
     """Zeros that start at a line of the cache."""
     raw = np.zeros(size + _ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+
+
+class Pages:
+    """Memory straight from the system, which can be handed back without losing its address."""
+
+    def __init__(self, size: int) -> None:
+        private: Any = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        self._map = mmap.mmap(-1, max(size, 1), **private)
+        self.bytes = np.frombuffer(self._map, np.uint8)
+        if size >= _WORTH_HUGE_PAGES:
+            self._advise("MADV_HUGEPAGE")
+
+    def release(self) -> None:
+        """Free the pages, and with them the contents. They come back when they are written."""
+        self._advise("MADV_DONTNEED")
+
+    def _advise(self, name: str) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # where the system has no such advice
+            self._map.madvise(getattr(mmap, name))

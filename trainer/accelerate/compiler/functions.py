@@ -214,7 +214,7 @@ class Functions(Arithmetic):
 def _fitted(fn: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """The coefficients of the polynomial that meets `fn` at the Chebyshev points of a range."""
     fit = Chebyshev.interpolate(np.vectorize(fn), degree, [low, high])
-    return fit.convert(kind=Polynomial).coef.tolist()
+    return [float(number) for number in fit.convert(kind=Polynomial).coef.real]
 
 
 def _atan_over_root(square: float) -> float:

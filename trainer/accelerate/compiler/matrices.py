@@ -14,12 +14,15 @@ from trainer.accelerate.compiler.jit import processor
 from trainer.accelerate.compiler.tasks import Job, Task, shares
 from trainer.accelerate.graph import FLOAT32
 
-# Of the inner dimension, the rows and the columns at a time, so that a block stays in the cache.
-_DEPTH, _ROWS, _COLUMNS = 256, 360, 256
-_ROWS_AHEAD = 6  # of `b`, that a tile fetches before it needs them
+# How much of a product is done at a time, so that a block of `b` stays in the cache.
+_DEPTH, _COLUMNS = 256, 384
+# Rows at a time. If there are several blocks of columns, each is packed again for each block of
+# rows, so those are long. Otherwise they are short enough to stay in the cache too.
+_MOST_ROWS, _CACHED_ROWS = 2100, 360
+# In multiplications: from which a product gets unrolled kernels, and from which it is packed.
+_WORTH_UNROLLING, _LARGE = 2**18, 2**23
 _UNROLLED = 4  # columns of `a` in one turn of the loop, where they are evenly spaced
-_WORTH_UNROLLING = 2**18  # multiplications, for which a kernel of its own pays
-_LARGE = 2**23  # multiplications of a product that gains from packing and from fetching ahead
+_ROWS_AHEAD = 6  # of `b`, that a large product fetches before it needs them
 _FAR_APART = 512  # bytes between rows, from which they crowd into few sets of the cache
 _ROWS_FOR_PACKING = 24  # of a product, from which a copy of `b` is read often enough to pay
 
@@ -28,7 +31,7 @@ class Scratch:
     """One thread's memory for a block of each factor, packed in the order in which it is read."""
 
     def __init__(self) -> None:
-        self.left = aligned_bytes(4 * _DEPTH * _ROWS)
+        self.left = aligned_bytes(4 * _DEPTH * _MOST_ROWS)
         self.right = aligned_bytes(4 * _DEPTH * _COLUMNS)
 
 
@@ -36,7 +39,7 @@ class _Rows(NamedTuple):
     """A run of equal tiles of the left factor."""
 
     first: int
-    count: int
+    tiles: int
     height: int
     address: int
     row_offsets: np.ndarray
@@ -54,12 +57,13 @@ def product_jobs(
     order, however the rows are shared among threads.
     """
     offsets = _offset_tables(a, out.ndim - 2, out.shape[-2])
+    most_rows = _MOST_ROWS if b.shape[-1] > _COLUMNS else _CACHED_ROWS
     jobs = []
     for pieces, scratch in zip(_pieces(out.shape, len(scratches), 2), scratches, strict=False):
         job: Job = []
         for stack, share in pieces:
             product = _Product(a[stack], offsets, b[stack], out[stack], scratch, job)
-            for rows in _blocks(share, _ROWS):
+            for rows in _blocks(share, most_rows):
                 for inner in _blocks(range(b.shape[-2]), _DEPTH):
                     product.add_block(rows, inner)
         jobs.append(job)
@@ -102,37 +106,33 @@ class _Product(NamedTuple):
                     packed = self.scratch.right
                     self.job.append(Task(_pack(width), [right, packed, count, depth, right_row]))
                     right, right_row, tile_step = packed.ctypes.data, 4 * width, 4 * width * depth
-                for tile, run in itertools.product(range(count), runs):
+                # A packed block stays in the cache while each tile of `a` goes along all of it.
+                across = count if packs else 1
+                for tile, run in itertools.product(range(0, count, across), runs):
                     steps = None if run.column_step is None else (run.column_step, right_row)
-                    kernel = _product(run.height, width, inner.start > 0, self.is_large, steps)
+                    adds = inner.start > 0
+                    kernel = _product(run.height, width, across, adds, self.is_large, steps)
                     arguments = [
                         *(run.address, run.row_offsets, run.column_offsets),
                         right + tile * tile_step,
                         out + run.first * out_row + 4 * (start + tile * width),
-                        *(run.count, depth, right_row, out_row),
+                        *(run.tiles, depth, right_row, out_row),
                     ]
                     self.job.append(Task(kernel, arguments))
 
     def _left_tiles(self, rows: range, inner: range) -> list[_Rows]:
         """A block of `a` as tiles, which are packed first if they are read often enough."""
         a, columns, depth = self.a, self.b.shape[1], len(inner)
-        packs = self.is_large and a.ndim == 2 and columns >= _tile_width()
+        is_transposed = a.ndim == 2 and a.strides[0] == 4 and a.strides[1] >= _FAR_APART
+        packs = self.is_large and is_transposed and columns >= _tile_width()
         runs = []
         for first, count, height in _tiles(len(rows), 10 if 2 * columns <= _tile_width() else 6):
             row, packed = rows.start + first, self.scratch.left[4 * first * depth :]
             where = a.ctypes.data, self.offsets[0][row:], self.offsets[1][inner.start :]
-            if packs and a.strides[0] == 4 and a.strides[1] >= _FAR_APART:
+            if packs:
                 source = a[row:, inner.start :].ctypes.data
                 self.job.append(Task(_pack(height), [source, packed, count, depth, a.strides[1]]))
                 where = packed.ctypes.data, *_packed_offsets(height, depth)
-            elif (
-                packs and a.strides[1] == 4 and depth == _DEPTH < a.shape[1] and columns >= _COLUMNS
-            ):
-                source = a[row:, inner.start :].ctypes.data
-                self.job.append(
-                    Task(_pack(depth), [source, packed, 1, count * height, a.strides[0]])
-                )
-                where = packed.ctypes.data, *_packed_offsets(1, depth)
             is_worth_it = self.multiplications >= _WORTH_UNROLLING and count > 1
             step = _even_step(where[2][:depth]) if is_worth_it else None
             runs.append(_Rows(row, count, height, *where, step))
@@ -150,7 +150,7 @@ def _even_step(offsets: np.ndarray) -> int | None:
 @functools.cache
 def _packed_offsets(height: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
     """The tables of offsets of a packed block, which is [tile, column, row in the tile]."""
-    tile, row = np.divmod(np.arange(_ROWS, dtype=np.int64), height)
+    tile, row = np.divmod(np.arange(_MOST_ROWS, dtype=np.int64), height)
     return 4 * (tile * depth * height + row), 4 * height * np.arange(depth, dtype=np.int64)
 
 
@@ -207,10 +207,15 @@ def _prefetch(f: Function, pointer: str, floats: int) -> None:
 
 @functools.cache
 def _product(
-    height: int, width: int, adds: bool, fetches_ahead: bool, steps: tuple[int, int] | None
+    height: int,
+    width: int,
+    across: int,
+    adds: bool,
+    fetches_ahead: bool,
+    steps: tuple[int, int] | None,
 ) -> Kernel:
-    """The kernel of a column of tiles. It is unrolled if given `steps`: the bytes between columns
-    of `a` and between rows of `b`.
+    """The kernel of a column of tiles, or of `across` columns if `b` is packed. It is unrolled if
+    given `steps`: the bytes between columns of `a` and between rows of `b`.
 
     It computes in whole vectors: LLVM's code for a part of one is many times slower.
     """
@@ -226,16 +231,19 @@ def _product(
     def load_row(pointer: str) -> Vector:
         return f.shuffle(f.load(pointer, FLOAT32, width), [min(n, width) for n in range(lanes)])
 
-    def tile(number: Any, _: Any) -> None:
+    def tile(number: Any, column: Any) -> None:
+        b_tile = f.moved(b, "float", f.emit(f"mul i64 {column}, {width}"), depth)
         first = f.emit(f"mul i64 {number}, {height}")
         numbers = [f.emit(f"add i64 {first}, {n}") for n in range(height)]
         lefts = [f.moved(a, "i8", offset(rows, row)) for row in numbers]
-        places = [f.moved(out, "i8", row, out_row) for row in numbers]
+        places = [
+            f.moved(f.moved(out, "float", column, width), "i8", row, out_row) for row in numbers
+        ]
 
         def add(turn: Any, totals: list[Vector]) -> list[Vector]:
             along = offset(columns, turn, at_once)
             entries = [f.moved(left, "i8", along) for left in lefts]
-            row = f.moved(b, "i8", f.emit(f"mul i64 {turn}, {at_once}"), b_step)
+            row = f.moved(b_tile, "i8", f.emit(f"mul i64 {turn}, {at_once}"), b_step)
             for _ in range(at_once):
                 right = load_row(row)
                 if fetches_ahead and width == _tile_width():
@@ -256,7 +264,7 @@ def _product(
             result = math.apply("Add", total, load_row(place)) if adds else total
             f.store(f.shuffle(result, range(width)), place)
 
-    f.loop(count, tile)
+    f.loop(count, lambda number, _: f.loop(across, lambda column, _: tile(number, column)))
     return f.finish()
 
 

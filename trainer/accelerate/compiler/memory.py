@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.accelerate.compiler.arena import Arena, aligned_bytes
+from trainer.accelerate.compiler.arena import Arena, Pages
 from trainer.accelerate.compiler.fusion import NOT_COMPUTED, Step
 from trainer.accelerate.graph import Graph, Value
 from trainer.accelerate.strides import Shape, dense_strides, window
@@ -38,6 +38,7 @@ class Plan:
     ) -> None:
         self.steps: list[Step] = []
         self.same: dict[Value, Value] = {}  # copies that need no computing, and of what
+        self.temporaries = Pages(0)  # which hold nothing from one run to the next
         self._graph, self._values = graph, values
         self._inputs = [value for value in values if value.op == "input"]
         self._outputs = {x: _Block(x.size, x.dtype, memory) for x, memory in outputs.items()}
@@ -189,7 +190,8 @@ class Plan:
                     ending.append(block)
             for block in ending:
                 arena.give_back(lent[block])
-        memory = aligned_bytes(arena.size)
+        self.temporaries = Pages(arena.size)
+        memory = self.temporaries.bytes
         for block, taken in lent.items():
             block.memory = memory[taken.start : taken.stop].view(block.dtype)[: block.size]
 

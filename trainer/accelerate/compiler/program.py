@@ -87,6 +87,11 @@ class Program:
         """The steps in the order in which they run, as text."""
         return listing(self._plan)
 
+    def release_memory(self) -> None:
+        """Hand the temporaries' memory back until the next call, as before an eager run."""
+        with self._lock:
+            self._plan.temporaries.release()
+
     def _in_torch(self) -> list[TorchCall]:
         firsts = (step.values[0] for step in self._plan.steps)
         return [value.attributes["call"] for value in firsts if value.op == "Call"]

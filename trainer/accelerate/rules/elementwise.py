@@ -111,7 +111,6 @@ RULES.update(
     ),
     log_sigmoid_forward=lambda s, x: (-_softplus(-x), None),
     log_sigmoid_backward=lambda s, g, x, buffer: g * sigmoid(-x),
-    celu=lambda s, x, alpha=1: _elu(s, x, alpha, 1, 1 / alpha),
     threshold=lambda s, x, limit, value: _at_most(x, limit).where(value, x),
     _prelu_kernel=lambda s, x, slope: (x > 0).where(x, x * slope),
     _prelu_kernel_backward=lambda s, g, x, slope: (
@@ -138,6 +137,11 @@ def _clamp(s: Site, x: Value, low: Any = None, high: Any = None) -> Value:
 @rule("elu")
 def _elu(s: Site, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     return (x > 0).where(x, (x * input_scale).apply("Expm1") * alpha) * scale
+
+
+@rule("celu")
+def _celu(s: Site, x: Value, alpha: float = 1) -> Value:
+    return _elu(s, x, alpha, 1, 1 / alpha)
 
 
 @rule("elu_backward")
