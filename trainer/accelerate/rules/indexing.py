@@ -90,9 +90,7 @@ def _write(s: Site, x: Value, selection: _Selection, new: Any, by: str = "Set") 
     A call in place has no result to write afterwards, because it changes the storage itself.
     """
     offsets, strides = selection
-    new = x.graph.value(new, x.dtype)
-    extra_axes = max(len(new.shape) - len(offsets.shape), 0)  # of size 1, which torch allows
-    new = new.reshape(new.shape[extra_axes:]).expand(offsets.shape)
+    new = x.graph.value(new, x.dtype).expand(offsets.shape)
     if x.dtype == BOOL and by == "Add":
         by = "Or"
     written = x.base.scatter(new, x.offset, strides, offsets, by)
