@@ -49,7 +49,8 @@ def measure_one(name: str, seconds: float, repeats: int) -> Row:
         for side in row:
             child = Child(sys.executable, "benchmarks.idioms", [name, "--serve", side])
             children[side] = stack.enter_context(child)
-            child.read()
+        for child in children.values():
+            child.read()  # it has warmed up
         for _ in range(repeats):
             for side, child in children.items():
                 turn = child.ask(seconds)
