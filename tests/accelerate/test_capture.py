@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import trainer
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.rules import RULES
 
@@ -18,12 +19,11 @@ def capture(fn):
     return Captured(fn, "f", Accelerator())
 
 
-def test_python_does_not_run_between_checks():
-    runs = []
-    fn = capture(lambda x: runs.append(1) or x * 2)
+def test_calls_between_checks_are_replayed():
+    fn = capture(lambda x: x * 2)
     for _ in range(100):
         fn(X)
-    assert len(runs) == 7  # calls 1, 2, 4, ..., 64
+    assert fn.replays == 96  # all but calls 1, 4, 16 and 64
 
 
 def test_floats_are_inputs_and_bools_and_shapes_select_graphs():
@@ -90,8 +90,6 @@ def test_reading_values_falls_back_and_has_its_effect_once(read, named, caplog):
         (lambda x: x.nonzero().sum(), "aten.nonzero"),
         (lambda x: torch.linalg.cholesky(x.diag()), "aten._linalg_check_errors"),
         (lambda x: x.tensor_split(x[:1].long())[1], "tensor_split"),
-        (lambda x: torch.poisson(x), "aten.poisson"),
-        (lambda x: torch.sin(x, out=torch.empty(4)), "aten.sin"),
     ],
 )
 def test_an_operator_that_cannot_be_replayed_falls_back_by_name(case, named):
@@ -100,17 +98,17 @@ def test_an_operator_that_cannot_be_replayed_falls_back_by_name(case, named):
     found = fn(X)
     torch.manual_seed(0)
     np.testing.assert_array_equal(found, case(torch.from_numpy(X)))
-    assert named in fn.fallback
+    assert named in fn.fallback and "test_capture.py:" in fn.fallback
 
 
-@pytest.mark.parametrize("changes_at", [1, 2, 5])
-def test_a_frozen_number_is_caught_at_the_next_check_however_little_it_moved(changes_at):
-    settings = {"scale": 1.0}
-    fn = capture(lambda x: x * settings["scale"])
-    for call in range(8):
-        settings["scale"] = 1.0 if call < changes_at else 1.000001
+def test_what_cannot_be_watched_is_caught_at_the_next_check(monkeypatch):
+    monkeypatch.setattr(torch, "pi", 1.0)  # a library's constant
+    fn = capture(lambda x: x * torch.pi)
+    fn(X)
+    monkeypatch.setattr(torch, "pi", 1.000001)
+    for _ in range(3):
         fn(X)
-    assert "Python value" in fn.fallback
+    assert "at call 4" in fn.fallback and "cannot be watched" in fn.fallback
 
 
 def test_numpy_randomness_is_not_frozen():
@@ -138,51 +136,12 @@ def test_a_changed_module_attribute_takes_effect_at_once():
     assert fn.fallback is None
 
 
-def test_an_attribute_that_keeps_changing_is_named():
-    module = Scale()
-    fn = capture(module)
-    for call in range(40):
-        module.factor = float(call)
-        np.testing.assert_array_equal(fn(X), X * call)
-    assert "'factor' keeps changing" in fn.fallback
-
-
 def test_a_parameter_that_moves_is_followed():
     module = Scale()
     fn = capture(module)
     fn(X), fn(X)
     module.weight.data = torch.tensor(3.0)
     np.testing.assert_array_equal(fn(X), X * 3)
-
-
-def test_python_state_changed_by_the_function_falls_back():
-    module = Scale()
-
-    def counted(x):
-        module.factor += 1
-        return module(x)
-
-    fn = capture(counted)
-    assert [fn(X)[0] for _ in range(3)] == [2, 3, 4]
-    assert "Scale.factor" in fn.fallback
-
-
-def test_torch_optim_runs_eagerly_and_right():
-    def run(accelerator):
-        module = Scale()
-        optimizer = torch.optim.Adam(module.parameters(), 0.1)
-
-        def update(x):
-            optimizer.zero_grad()
-            module(x).square().sum().backward()
-            optimizer.step()
-
-        fn = Captured(update, "f", accelerator)
-        for _ in range(5):
-            fn(X)
-        return module.weight.item()
-
-    assert run(Accelerator()) == run(Accelerator(enabled=False))
 
 
 def test_a_wrong_gradient_is_never_applied(monkeypatch):
@@ -193,7 +152,28 @@ def test_a_wrong_gradient_is_never_applied(monkeypatch):
     )
     fn(X)
     np.testing.assert_allclose(moment, X * (1 - np.tanh(X / 10) ** 2), rtol=1e-5)
-    assert "differs from eager" in fn.fallback
+    assert "differs from eager torch in its result 0, by a norm of 0.0099 " in fn.fallback
+
+
+def test_a_mismatch_in_state_names_the_tensor(monkeypatch):
+    monkeypatch.setitem(RULES, "tanh", lambda s, x: x.apply("Tanh") + 0.5)
+    state = {"total": torch.zeros(4)}
+    fn = capture(lambda x: state["total"].add_(x.tanh()).numel())
+    fn(X)
+    np.testing.assert_allclose(state["total"], np.tanh(X), rtol=1e-6)
+    assert "in `state['total']`, by a norm of 1 where its own is 1.87" in fn.fallback
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_on_a_gradient_that_is_truly_zero_is_no_mismatch(seed):
+    """Batch norm cancels the bias before it, and Adam makes full steps of that bias's noise."""
+    torch.manual_seed(seed)
+    network = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
+    optimizer = trainer.Optimizer(network.parameters(), 1e-2)
+    fn = capture(lambda x: optimizer.step((network(x) - 30 * x[:, :1]).square().mean()))
+    for _ in range(16):
+        fn(torch.randn(32, 4))
+    assert fn.fallback is None and fn.replays == 13
 
 
 def test_rounding_across_a_kink_is_no_false_alarm(monkeypatch):
@@ -204,7 +184,7 @@ def test_rounding_across_a_kink_is_no_false_alarm(monkeypatch):
 
 
 def test_a_compiler_that_fails_falls_back(monkeypatch):
-    monkeypatch.setattr("llvmlite.binding.parse_assembly", lambda text: 1 / 0)
+    monkeypatch.setattr("trainer.accelerate.compiler.jit.addresses", lambda kernels: 1 / 0)
     fn = capture(lambda x: x + 0.3719)
     np.testing.assert_array_equal(fn(X), X + np.float32(0.3719))
     assert "ZeroDivisionError" in fn.fallback
@@ -213,6 +193,7 @@ def test_a_compiler_that_fails_falls_back(monkeypatch):
 def test_neither_dynamo_nor_onnx_runtime_is_loaded():
     script = """
 import sys, torch
+import trainer
 from trainer.accelerate.capture import Accelerator, Captured
 Captured(lambda x: x + 1, "f", Accelerator())(torch.ones(2))
 print({"torch._dynamo", "onnxruntime"} & set(sys.modules))

@@ -12,7 +12,7 @@ from torch import nn
 import trainer
 from support.runs import PAIRS, metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
-from trainer.accelerate.checking import replay_agrees
+from trainer.accelerate.checking import MismatchError, checked_run
 from trainer.accelerate.recording import Recording
 from trainer.accelerate.replay import cuda_replay
 from trainer.envs.spec import EnvSpec
@@ -34,7 +34,9 @@ def test_a_graph_that_does_nothing_is_caught_by_the_comparison_with_eager(monkey
     recording = Recording(lambda: {"total": state.add_(1).sum(), "each": state * 2})
     replay = cuda_replay(recording)
     assert type(replay()["total"]) is float and replay()["each"].shape == (3,)
-    assert not replay_agrees(replay, recording)
+    with pytest.raises(MismatchError):
+        checked_run(replay, recording, {})
+    assert state.tolist() == [2, 2, 2]  # the recorded run's effect, once
 
 
 def updates(accelerate):

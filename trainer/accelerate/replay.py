@@ -1,4 +1,4 @@
-"""A recorded function, run again without its Python: compiled on the CPU, or as a CUDA graph."""
+"""A recording's tensor work, done again: compiled on the CPU, or as a CUDA graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,24 +9,34 @@ from torch import Tensor
 
 from trainer.accelerate.compiler.program import Program
 from trainer.accelerate.generators import DRAWING
-from trainer.accelerate.graph import UnsupportedError, Value
+from trainer.accelerate.graph import Value
+from trainer.accelerate.interpreter import Interpreter
 from trainer.accelerate.lowering import Lowered
 from trainer.accelerate.nests import leaves, map_nest
-from trainer.accelerate.recording import Recording, unvalidated_distributions
+from trainer.accelerate.recording import Recording, View
 
 
 class Replay:
-    """Calling it has the effect of the recorded function, on the same tensors.
+    """Calling it has the recorded function's effect on the same tensors, and gives its result.
 
     `draws` use torch's generator, and then `run` sees to it that the arrays of `result` are filled.
     """
 
     def __init__(
-        self, draws: Sequence[Callable[[], Any]], run: Callable[[], Any], result: Any
+        self,
+        draws: Sequence[Callable[[], Any]],
+        run: Callable[[], Any],
+        result: Any,
+        recording: Recording,
+        run_draws: bool = False,
     ) -> None:
-        self._draws, self.run, self._result = draws, run, result
+        self.run = run
+        self.kept = {number: recording.memory[number] for number in recording.kept}
+        self._draws = [*draws, run] if run_draws else draws
+        self._finish = (lambda: None) if run_draws else run
+        self._result = result
         self._is_flat_dict = type(result) is dict and all(
-            type(leaf) is np.ndarray for leaf in result.values()
+            type(leaf) is _Output for leaf in result.values()
         )
 
     def __call__(self) -> Any:
@@ -34,13 +44,21 @@ class Replay:
             with DRAWING:
                 for draw in self._draws:
                     draw()
-        self.run()
+        self._finish()
         if self._is_flat_dict:  # the usual metrics, without the cost of a general walk
-            return {name: x.copy() if x.ndim else x.item() for name, x in self._result.items()}
+            return {name: output.get() for name, output in self._result.items()}
         return None if self._result is None else map_nest(_handed_out, self._result)
 
 
+class _Output:
+    """The array that a replay fills for one tensor of the result."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.get = array.copy if array.ndim else array.item
+
+
 def compiled_replay(recording: Recording, max_threads: int) -> Replay:
+    """The recording as machine code."""
     lowered = Lowered(recording)
     outputs: dict[Value, np.ndarray] = {}
 
@@ -51,47 +69,58 @@ def compiled_replay(recording: Recording, max_threads: int) -> Replay:
 
     for number, value in lowered.storages.changed_outside().items():
         output(value, recording.memory[number].numpy())
+    for number in sorted(recording.kept):
+        memory = recording.memory[number]
+        whole = View(number, 0, (len(memory),), (1,), memory.dtype)
+        output(lowered.storages.read(whole), memory.numpy())
     result = map_nest(
-        lambda v: output(v, np.empty(v.shape, v.dtype)) if isinstance(v, Value) else v,
+        lambda v: _Output(output(v, np.empty(v.shape, v.dtype))) if isinstance(v, Value) else v,
         lowered.result,
     )
     if not outputs:
-        raise UnsupportedError("a function with no result and no effect")
-    return Replay(lowered.draws, Program(lowered.graph, outputs, max_threads), result)
+        return Replay(lowered.draws, lambda: None, result, recording)
+    program = Program(lowered.graph, outputs, max_threads)
+    random = (
+        call.op for call in recording.calls if torch.Tag.nondeterministic_seeded in call.op.tags
+    )
+    draws_too = any(str(op) in program.torch_calls for op in random)
+    return Replay(lowered.draws, program, result, recording, draws_too)
 
 
 def cuda_replay(recording: Recording) -> Replay:
     """The graph ends by copying its results to pinned memory, so one wait at its end gets them all.
 
-    Leaves the recording's tensors in an undefined state.
+    Making it leaves the recording's tensors and the generator as they are.
     """
+    device, interpreter = recording.device, Interpreter(recording)
     host = map_nest(
         lambda x: torch.empty(x.shape, dtype=x.dtype).pin_memory() if isinstance(x, Tensor) else x,
         recording.returned,
     )
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(recording.device), unvalidated_distributions():
+    with torch.cuda.device(device), recording.preserved():
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):  # libraries set up their workspaces on first use
-            recording.fn()
+            interpreter()
         torch.cuda.synchronize()
         capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
         with torch.cuda.stream(stream), capturing:  # which, if it fails, leaves its stream in use
-            for pinned, result in zip(leaves(host), leaves(recording.fn()), strict=True):
+            for pinned, result in zip(leaves(host), leaves(interpreter()), strict=True):
                 if isinstance(result, Tensor):
-                    pinned.copy_(result.detach(), non_blocking=True)
+                    pinned.copy_(result, non_blocking=True)
+    interpreter.release_inputs()
 
-    def wait() -> None:
+    def wait(constants: Interpreter = interpreter) -> None:
+        """Holds the interpreter, whose constants the graph reads."""
         if host is not None:
-            torch.cuda.current_stream(recording.device).synchronize()
+            torch.cuda.current_stream(device).synchronize()
 
-    return Replay(
-        [graph.replay], wait, map_nest(lambda x: x.numpy() if isinstance(x, Tensor) else x, host)
-    )
+    result = map_nest(lambda x: _Output(x.numpy()) if isinstance(x, Tensor) else x, host)
+    return Replay([graph.replay], wait, result, recording)
 
 
 def _handed_out(leaf: Any) -> Any:
-    if type(leaf) is np.ndarray:
-        return leaf.copy() if leaf.ndim else leaf.item()
-    return leaf
+    if type(leaf) is _Output:
+        return leaf.get()
+    return leaf.copy() if type(leaf) is np.ndarray else leaf

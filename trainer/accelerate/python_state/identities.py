@@ -1,0 +1,128 @@
+"""Guards that dicts and lists still hold the very same objects, compared in machine code.
+
+A network has hundreds of them, for its layers, parameters and hooks. In Python they would take
+as long as a small update.
+"""
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainer.accelerate.compiler import jit
+from trainer.accelerate.compiler.ir import Kernel
+from trainer.accelerate.python_state.values import ABSENT, same
+
+_LOOK_UP = "PyDict_GetItemWithError"
+
+# A row is four words: a function of Python's C interface, its two arguments, and its result. The
+# table starts with a word for the number of the first row that fails, and ends with a 0.
+_COMPARE = """entry:
+  br label %next
+next:
+  %number = phi i64 [0, %entry], [%following, %call]
+  %row = getelementptr [4 x i64], ptr %arguments, i64 %number, i64 1
+  %function = load ptr, ptr %row
+  %is_end = icmp eq ptr %function, null
+  br i1 %is_end, label %end, label %call
+call:
+  %holder_at = getelementptr i64, ptr %row, i64 1
+  %key_at = getelementptr i64, ptr %row, i64 2
+  %expected_at = getelementptr i64, ptr %row, i64 3
+  %holder = load i64, ptr %holder_at
+  %key = load i64, ptr %key_at
+  %expected = load i64, ptr %expected_at
+  %found = call i64 %function(i64 %holder, i64 %key)
+  %following = add i64 %number, 1
+  %holds = icmp eq i64 %found, %expected
+  br i1 %holds, label %next, label %end
+end:
+  store i64 %number, ptr %arguments
+  ret void"""
+
+
+@dataclasses.dataclass
+class _Row:
+    function: str
+    holder: Any
+    key: Any  # an object for a dict, an index for a list
+    expected: Any
+    subject: str
+
+
+class Identities:
+    """A table of facts about particular dicts and lists. It keeps all that it names alive."""
+
+    def __init__(self) -> None:
+        self.rows: list[_Row] = []
+        self._known: set[tuple[int, ...]] = set()
+        self.failed = ""  # the subject of the fact that last failed
+        self._table = np.zeros(0, np.int64)
+
+    def require_item(self, holder: Any, key: Any, value: Any, subject: str) -> None:
+        """That a dict has this value for a key, or none. Or, after its size, a list's item."""
+        function = _LOOK_UP if isinstance(holder, dict) else "PyList_GetItem"
+        self._add(_Row(function, holder, key, value, subject))
+
+    def require_size(self, holder: Any, size: int, subject: str) -> None:
+        """That a dict or a list has so many items."""
+        function = "PyDict_Size" if isinstance(holder, dict) else "PyList_Size"
+        self._add(_Row(function, holder, 0, size, subject))
+
+    def compile(self) -> Callable[[], bool]:
+        """A function that tells whether all the facts still hold."""
+        words = [word for row in self.rows for word in _words(row)]
+        self._table = table = np.array([0, *words, 0], np.int64)
+        compare, address, count = _comparer(), table.ctypes.data, len(self.rows)
+        first_failure = table.data
+
+        def hold() -> bool:
+            compare(address)
+            while first_failure[0] != count:
+                if not self._accept_equal(first_failure[0]):
+                    return False
+                compare(address)
+            return True
+
+        return hold
+
+    def _add(self, row: _Row) -> None:
+        if _words(row) not in self._known:
+            self._known.add(_words(row))
+            self.rows.append(row)
+
+    def _accept_equal(self, number: int) -> bool:
+        """Where a number or a text has been replaced by an equal one, expect that from now on."""
+        row = self.rows[number]
+        if "GetItem" in row.function:
+            is_dict = isinstance(row.holder, dict)
+            now = dict.get(row.holder, row.key, ABSENT) if is_dict else row.holder[row.key]
+            if now is not row.expected and same(now, row.expected):
+                row.expected = now
+                self._table[4 * number + 4] = id(now)
+                return True
+        self.failed = row.subject
+        return False
+
+
+def _words(row: _Row) -> tuple[int, ...]:
+    key = id(row.key) if row.function == _LOOK_UP else row.key
+    expected = row.expected
+    if "GetItem" in row.function:
+        expected = 0 if expected is ABSENT else id(expected)
+    return _address(row.function), id(row.holder), key, expected
+
+
+@functools.cache
+def _address(function: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, function), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _comparer() -> Callable[[int], None]:
+    """It is called with the GIL held."""
+    kernel = Kernel(_COMPARE, frozenset())
+    return ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(jit.addresses([kernel])[kernel])

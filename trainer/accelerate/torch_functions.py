@@ -1,0 +1,109 @@
+"""What a recording sees of torch's Python functions, before they reach the dispatcher."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from trainer.accelerate.libraries import module_of, package_of
+from trainer.accelerate.nests import leaves
+from trainer.accelerate.observer import Observer
+from trainer.accelerate.python_state.symbols import is_number
+from trainer.accelerate.scalars import NewScalar, call_with_scalars
+
+READS_A_VALUE = (
+    "it reads a tensor's value in Python, with {} (return the tensor to have it logged, and "
+    "choose with torch.where)"
+)
+_READERS = frozenset(
+    """
+    item tolist numpy apply_ map_ map2_ storage _typed_storage _version _cdata share_memory_
+    __array__ __dlpack__ __cuda_array_interface__ __repr__ __format__ __reduce_ex__ __deepcopy__
+    __bool__ __int__ __float__ __complex__ __index__
+    """.split()
+)
+_CONVERSIONS = {
+    "__bool__": "an `if`",
+    "__int__": "int()",
+    "__float__": "float()",
+    "__index__": "its use as an index or a number",
+    "__getitem__": "an index that is a list of tensors",
+    "__setitem__": "an index that is a list of tensors",
+    "__format__": "its use in a text",
+    "__repr__": "its use in a text",
+    "__array__": "NumPy",
+}
+_ADDRESS_READERS = ("data_ptr", "untyped_storage")  # the trainer's own only compare addresses
+_TAKE_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
+_READ_BY_POSITION = {"tensor_split": 1, "_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
+
+
+class TorchFunctions(TorchFunctionMode):
+    """Refuses the ways out of torch, and makes inputs of the Python numbers in arithmetic."""
+
+    def __init__(
+        self, observer: Observer, new_scalar: NewScalar, on_use: Callable[[Tensor, str], None]
+    ) -> None:
+        super().__init__()
+        self._observer = observer
+        self._new_scalar = new_scalar
+        self._on_use = on_use
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._observer.is_on:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        is_assignment = name == "__set__"
+        if name in ("__get__", "__set__", "__delete__"):
+            name = getattr(func.__self__, "__name__", "")
+        elif func is torch.autograd.grad:
+            name = "autograd.grad"  # apart from the attribute
+        with self._observer.paused():
+            given = leaves((args, kwargs))
+            for tensor in given:
+                if issubclass(type(tensor), Tensor):
+                    self._on_use(tensor, name)
+            has_numbers = any(map(is_number, given))
+
+        if name in _READERS or _reads_an_argument(name, args) or _hands_out_an_address(name):
+            self._observer.refuse(READS_A_VALUE.format(_CONVERSIONS.get(name, f".{name}()")))
+        elif is_assignment and name == "data":
+            self._observer.refuse("it assigns to a tensor's .data (use .copy_() instead)")
+        elif name == "one_hot":
+            func = _one_hot
+        elif func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            with self:  # hooks, and the backward methods of custom functions, are user code
+                return redispatch_function(func, types, args, kwargs)
+        if not has_numbers:
+            return func(*args, **kwargs)
+        return call_with_scalars(func, name, args, kwargs, self._new_scalar)
+
+
+def _reads_an_argument(name: str, args: Any) -> bool:
+    """Whether torch takes numbers out of a tensor here, with no aten call to show it."""
+    if name in _READ_BY_POSITION:
+        position = _READ_BY_POSITION[name]
+        return len(args) > position and isinstance(args[position], Tensor)
+    if name in _TAKE_LISTS:
+        lists = [x for x in args if isinstance(x, list | tuple)]
+    elif name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
+        lists = [x for x in args[1] if isinstance(x, list | tuple)]
+    else:
+        return False
+    return any(isinstance(x, Tensor) for x in leaves(lists))
+
+
+def _hands_out_an_address(name: str) -> bool:
+    if name not in _ADDRESS_READERS:
+        return False
+    return package_of(module_of(sys._getframe(2))) != "trainer"
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the indices in Python, to check their range. A scatter checks it too."""
+    classes = int(tensor.max()) + 1 if num_classes < 0 else num_classes
+    return tensor.new_zeros(*tensor.shape, classes).scatter_(-1, tensor[..., None], 1)
