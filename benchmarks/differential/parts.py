@@ -177,7 +177,7 @@ USES = {
     "tensor": ("out['tensor@'] = torch.tensor(W) + torch.full((2,), W).sum()", True),
     "assignment": ("y = x.clone()\ny[0] = W\nout['assigned@'] = y.sum()", True),
     "isinstance": ("loss = loss * (W if isinstance(W, float) else 0.3)", True),
-    "type": ("loss = loss * (W if type(W) is float else 0.3)", False),
+    "type": ("loss = loss * (W if type(W) is float else 0.3)", True),
     "loop": ("for _ in range(int(W) % 3):\n    loss = loss * 0.9", True),
     "index": ("out['entry@'] = x[int(W) % 4].sum()", True),
     "key": ("loss = loss * {1: 0.5, 2: 0.8}.get(W, 1.0)", False),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.interpreter import Interpreter
@@ -223,3 +224,61 @@ def test_the_listing_says_what_is_watched_and_what_runs():
     fn(X)
     assert fn.summary().startswith("f: compiled, calling torch for") and "sort" in fn.summary()
     assert "`weights['loss']`" in fn.listing() and "Tanh" in fn.listing()
+
+
+def _hard_update():
+    source, target = nn.Linear(4, 2), nn.Linear(4, 2)
+
+    def update(x):
+        source.weight.data.add_(0.1)
+        target.load_state_dict(source.state_dict())
+        return target(x)
+
+    return update
+
+
+def _with_a_prior():
+    prior = torch.distributions.Normal(torch.zeros(4), torch.ones(4))
+    return lambda x: prior.log_prob(x) + torch.distributions.Normal(x, 2.0).entropy()
+
+
+def _checkpointed():
+    layer = nn.Sequential(nn.Linear(4, 2), nn.Tanh())
+    return lambda x: torch.autograd.grad(
+        checkpoint(layer, x, use_reentrant=False).sum(), layer[0].weight
+    )[0]
+
+
+def _numbers_of_every_type(x):
+    whole = x.long()
+    return torch.stack(
+        [
+            *(torch.where(x > 2, 1, 0), whole * 2.5, (x > 2) * 3, 2 / x, 2**x, whole**2),
+            *(torch.add(x, 1, alpha=2), whole.sub(whole * 2, alpha=2), whole.clamp(2, 3)),
+            *(x.div(2, rounding_mode="floor"), x.masked_fill(x > 2, -np.inf).exp()),
+        ]
+    )
+
+
+IDIOMS = {
+    "load_state_dict": _hard_update,
+    "prior": _with_a_prior,
+    "checkpoint": _checkpointed,
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)),
+    "lazy layer": lambda: nn.LazyLinear(3),
+    "torch.func": lambda: torch.func.grad(lambda x: (x.tanh() * 2.0).sum()),
+    "inference mode": lambda: torch.inference_mode()(lambda x: x.tanh() * 2),
+    "torch.compile": lambda: torch.compile(nn.Linear(4, 3), backend="eager"),
+    "numbers": lambda: _numbers_of_every_type,
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_of_torch_is_replayed(name):
+    results = []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        fn = Captured(IDIOMS[name](), "f", Accelerator(enabled))
+        results.append([fn(X * call / 3) for call in range(1, 7)])
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
+    assert fn.replays >= 3

@@ -35,8 +35,8 @@ class Observer:
 
     @property
     def is_on(self) -> bool:
-        """Whether what happens now is the function's own doing."""
-        is_running = Observer.current is self and not self.pauses
+        """Whether what happens now is the function's own doing, and can still be replayed."""
+        is_running = Observer.current is self and not self.pauses and not self.obstacle
         return is_running and threading.get_ident() == self._thread
 
     def run(self, fn: Callable[[], Any]) -> Any:
@@ -49,7 +49,11 @@ class Observer:
 
     def paused(self) -> "_Pause":
         """A block of which nothing is recorded or watched."""
-        return _Pause(self)
+        return _Pause(self, catches=False)
+
+    def taking_notes(self) -> "_Pause":
+        """A pause for the observers' own work. An error there is an obstacle, not the user's."""
+        return _Pause(self, catches=True)
 
     def refuse(self, obstacle: str, line: str | None = None) -> None:
         """Note why the run cannot be replayed. `line` is where; by default, the running line."""
@@ -74,17 +78,24 @@ class Observer:
 class _Pause:
     """Also turns Python's tracing off, under which all code is several times slower."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, catches: bool) -> None:
         self._observer = observer
+        self._catches = catches
 
     def __enter__(self) -> None:
         self._tracer = sys.gettrace()
         sys.settrace(None)
         self._observer.pauses += 1
 
-    def __exit__(self, *error: Any) -> None:
-        self._observer.pauses -= 1
-        sys.settrace(self._tracer)
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        is_caught = self._catches and isinstance(error, Exception)
+        try:
+            if is_caught:
+                self._observer.refuse(f"it does what cannot be traced ({kind.__name__}: {error})")
+        finally:
+            self._observer.pauses -= 1
+            sys.settrace(self._tracer)
+        return is_caught
 
 
 def located(text: str, line: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -82,10 +83,10 @@ class Recording:
         self.generator_before = generators.get_state(device)
         functions = TorchFunctions(self._observer, self._new_scalar, on_use)
         on_this_thread = torch.autograd.set_multithreading_enabled(False)
-        with _unvalidated_distributions(), on_this_thread, functions, _AtenCalls(self):
+        with _as_plain_torch(), on_this_thread, functions, _AtenCalls(self):
             returned = self._observer.run(fn)
         self.generator_after = generators.get_state(device)
-        self.result = self._describe(returned, existed=True)
+        self.result = None if self._observer.obstacle else self._describe(returned, existed=True)
         self.returned = map_nest(_detached_copy, returned)
 
     def rewind(self) -> None:
@@ -149,7 +150,7 @@ class Recording:
     ) -> Tensor:
         """Equal scalars of one origin share their memory, so that equal work is done once."""
         number = len(self.memory)
-        with self._observer.paused():
+        with self._observer.paused(), torch.inference_mode(False), torch._C._DisableFuncTorch():
             tensor = torch.tensor(value, dtype=dtype, device=self.device)
             key = origin, dtype, variable or repr(value)
             self.memory.append(self._equal_scalars.setdefault(key, tensor.view(1)))
@@ -195,14 +196,26 @@ class Recording:
             )
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), torch.from_numpy(...)
-            if view := self._view(args[0], existed=False):
-                if not args[0].untyped_storage().resizable():
-                    self._from_numpy.add(view.storage)
-                content = _whole(args[0].untyped_storage(), torch.uint8)
-                self.constants[view.storage] = content.to("cpu", copy=True).numpy().tobytes()
-            return op(*args, **kwargs)
+        with self._observer.taking_notes():
+            inputs = self._before_call(op, args, kwargs)
+        with self._observer.paused():
+            result = op(*args, **kwargs)
+        if self._observer.obstacle:
+            return result
+        with self._observer.taking_notes():
+            known = len(self.memory)
+            outputs = self._describe(result, existed=False)
+            # A call that only makes a view needs no entry: the View says it all.
+            if _traits(op).writes or len(self.memory) > known:
+                self.calls.append(Call(op, inputs[0], inputs[1], outputs))
+                self.lines.append(user_line())
+        return result
+
+    def _before_call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Save what the call will overwrite, and describe its arguments."""
         traits = _traits(op)
+        if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), torch.from_numpy(...)
+            self._note_constant(args[0])
         if traits.reads_a_value:
             self._observer.refuse(READS_A_VALUE.format(".item(), float() or an `if`"))
         if traits.only_checks:
@@ -212,14 +225,14 @@ class Recording:
             for tensor in leaves(args[position] if position < len(args) else kwargs.get(name)):
                 if tensor is not None:
                     self._before_write(tensor)
-        known = len(self.memory)
-        result = op(*args, **kwargs)
-        outputs = self._describe(result, existed=False)
-        # A call that only makes a view needs no entry: the View says it all.
-        if traits.writes or len(self.memory) > known:
-            self.calls.append(Call(op, inputs[0], inputs[1], outputs))
-            self.lines.append(user_line())
-        return result
+        return inputs
+
+    def _note_constant(self, tensor: Tensor) -> None:
+        if view := self._view(tensor, existed=False):
+            if not tensor.untyped_storage().resizable():
+                self._from_numpy.add(view.storage)
+            content = _whole(tensor.untyped_storage(), torch.uint8)
+            self.constants[view.storage] = content.to("cpu", copy=True).numpy().tobytes()
 
 
 def storages_in(nest: Any) -> set[int]:
@@ -239,10 +252,9 @@ class _AtenCalls(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         observer = self._recording._observer
         with torch._C.DisableTorchFunction():
-            if not observer.is_on:
-                return func(*args, **(kwargs or {}))
-            with observer.paused():
+            if observer.is_on:
                 return self._recording._run(func, args, kwargs or {})
+            return func(*args, **(kwargs or {}))
 
 
 class _Traits(NamedTuple):
@@ -273,21 +285,22 @@ def _traits(op: Any) -> _Traits:
 
 
 @contextlib.contextmanager
-def _unvalidated_distributions() -> Iterator[None]:
-    """torch.distributions validates its arguments by branching on their values."""
+def _as_plain_torch() -> Iterator[None]:
+    """Without torch.compile, and without the distributions' validation, which reads values."""
     base = torch.distributions.Distribution
-    validate = base._validate_args
-    base.set_default_validate_args(False)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(base.set_default_validate_args, base._validate_args)
+        base.set_default_validate_args(False)
+        if "torch._dynamo" in sys.modules:  # importing it would take seconds
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-    finally:
-        base.set_default_validate_args(validate)
 
 
 def _is_strided(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
+@torch.inference_mode(False)
 def _whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     """All of a storage, as a vector."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)

@@ -62,12 +62,11 @@ class TorchFunctions(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
         elif func is torch.autograd.grad:
             name = "autograd.grad"  # apart from the attribute
-        with self._observer.paused():
-            given = leaves((args, kwargs))
+        given = leaves((args, kwargs))
+        with self._observer.taking_notes():
             for tensor in given:
                 if issubclass(type(tensor), Tensor):
                     self._on_use(tensor, name)
-            has_numbers = any(map(is_number, given))
 
         if name in _READERS or _reads_an_argument(name, args) or _hands_out_an_address(name):
             self._observer.refuse(READS_A_VALUE.format(_CONVERSIONS.get(name, f".{name}()")))
@@ -78,7 +77,7 @@ class TorchFunctions(TorchFunctionMode):
         elif func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             with self:  # hooks, and the backward methods of custom functions, are user code
                 return redispatch_function(func, types, args, kwargs)
-        if not has_numbers:
+        if self._observer.obstacle or not any(map(is_number, given)):
             return func(*args, **kwargs)
         return call_with_scalars(func, name, args, kwargs, self._new_scalar)
 

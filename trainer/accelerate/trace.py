@@ -64,10 +64,13 @@ class Trace:
 
         modes = {subject: getter() for subject, getter in _MODES.items()}
         self.recording = Recording(self._run, device, self.observer, self.tensors.note_use)
-        self._spy.refuse_unseen_changes()
-        self._tracer.guard_classes()
-        self._guard_modes(modes)
-        self.names = self.tensors.finish(self.recording, self.ran_users_code)
+        self.names: dict[int, str] = {}  # of storages, for messages
+        if not self.observer.obstacle:
+            with self.observer.taking_notes():
+                self._spy.refuse_unseen_changes()
+                self._tracer.guard_classes()
+                self._guard_modes(modes)
+                self.names = self.tensors.finish(self.recording, self.ran_users_code)
         # With no cycle of references, copies and old gradients are freed as soon as it is.
         del self.state.on_object, self._spy.substitute
 
@@ -109,7 +112,7 @@ class Trace:
         args, kwargs = self._arguments
         outer_tracer, result = sys.gettrace(), None
         try:
-            with self.observer.paused():
+            with self.observer.taking_notes():
                 self.state.reach(self._fn, "")
                 for number, leaf in enumerate(leaves(self._arguments)):
                     if not isinstance(leaf, Tensor):
@@ -120,7 +123,7 @@ class Trace:
                     result = self._fn(*args, **kwargs)
                 finally:
                     sys.settrace(outer_tracer)
-            with self.observer.paused():
+            with self.observer.taking_notes():
                 result = self._without_symbols(result)
                 self.state.settle()
         except (TrialEnded, Exception) as error:

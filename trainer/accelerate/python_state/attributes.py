@@ -118,7 +118,7 @@ class AttributeSpy:
                 elif (is_write or (id(instance), name) not in seen) and id(instance) in found:
                     reader = sys._getframe(1).f_globals.get("__name__", "")
                     if (name != "__dict__" or reader not in _LOOK_UP_ONE_NAME) and observer.is_on:
-                        with observer.paused():
+                        with observer.taking_notes():
                             self._note(instance, name, reader, is_write)
                 if has_substitutes and id(instance) in found and observer.is_on:
                     return self.substitute(instance, name) or go_on(instance, name)
@@ -158,7 +158,7 @@ class AttributeSpy:
         if owner and (is_property or name not in attributes) and name not in SPIED_METHODS:
             if owner is nn.Module and reader == _TORCH_MODULE:
                 return None  # its own plumbing, which every module would have to guard
-            if owner is not object:
+            if owner is not object and name != "_validate_args":  # which a recording sets itself
                 state.watch(ClassAttribute(owner, name, f"{owner.__name__}.{name}"))
         if is_property or not cls.__dictoffset__:
             return None

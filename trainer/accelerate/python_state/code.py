@@ -16,7 +16,7 @@ from trainer.accelerate.observer import Observer
 from trainer.accelerate.python_state.attributes import SPIED_METHODS, AttributeSpy
 from trainer.accelerate.python_state.places import ClassAttribute, Field, Place, class_dict
 from trainer.accelerate.python_state.state import PythonState
-from trainer.accelerate.python_state.symbols import CONVERSIONS
+from trainer.accelerate.python_state.symbols import BUILT_INS
 from trainer.accelerate.python_state.values import ABSENT
 
 # Globals of trusted libraries that their users change.
@@ -30,6 +30,7 @@ _SETTINGS_OF_LIBRARIES = {
     ],
 }
 _RESEEDING = ("manual_seed", "seed", "set_rng_state")
+_CHECKPOINTING = "torch.utils.checkpoint"  # If its rewinding matters, the first check fails.
 # Code that has one of these names can get at a class's attributes without naming them.
 _REFLECTION = {"getattr", "setattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "format"}
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
@@ -116,7 +117,7 @@ class CodeTracer:
             return None
         if frame.f_code.co_name == "_find_and_load" and "importlib" in module:
             return self._pause_for_import(frame)
-        with self._observer.paused():
+        with self._observer.taking_notes():
             if is_trusted(module):
                 self._enter_library(frame, module)
                 return None
@@ -129,7 +130,7 @@ class CodeTracer:
     def _enter_library(self, frame: types.FrameType, module: str) -> None:
         if module != "torch.random":
             self._libraries.add(module)
-        elif frame.f_code.co_name in _RESEEDING:
+        elif frame.f_code.co_name in _RESEEDING and _CHECKPOINTING not in self._libraries:
             self._observer.refuse("it sets torch's random generator (seed it once, outside)")
         for name in _SETTINGS_OF_LIBRARIES.get(module, ()):
             self._watch_global(frame, name)
@@ -169,7 +170,7 @@ class CodeTracer:
         if event == "line" and self._observer.is_on:
             self.lines.append((frame.f_code, frame.f_lineno))
             if names := _names_by_line(frame.f_code).get(frame.f_lineno):
-                with self._observer.paused():
+                with self._observer.taking_notes():
                     self._watch_names(frame, names)
         return self._follow
 
@@ -178,8 +179,8 @@ class CodeTracer:
         for name in sorted(names.globals):
             if name in frame.f_globals or name not in frame.f_builtins:
                 self._watch_global(frame, name)
-            elif state.shows_symbols and name in CONVERSIONS and name in names.called:
-                state.show(self._watch_global(frame, name), CONVERSIONS[name])
+            elif state.shows_symbols and name in BUILT_INS and name in names.called:
+                state.show(self._watch_global(frame, name), BUILT_INS[name])
             else:
                 state.reach(frame.f_builtins[name], name)
         for name in sorted(names.cells):

@@ -127,7 +127,8 @@ def wrapped_by(value: Any) -> dict[str, Any]:
     if kind in (types.BuiltinMethodType, types.MethodWrapperType):
         owner = value.__self__
         is_function = owner is None or isinstance(owner, type | types.ModuleType)
-        return {} if is_function or type(owner).__name__ == "PyCapsule" else {"": owner}
+        is_function = is_function or type(owner).__name__.startswith(("PyCapsule", "pybind11_"))
+        return {} if is_function else {"": owner}
     if kind in (staticmethod, classmethod):
         return {"": value.__func__}
     if issubclass(kind, property):

@@ -138,7 +138,12 @@ class _Conversion(type):
         return isinstance(instance, cls.__base__)  # type: ignore[arg-type]
 
 
-CONVERSIONS = {kind.__name__: _Conversion(kind.__name__, (kind,), {}) for kind in (float, int)}
+# What a function that has symbols gets in place of the built-ins that would not see through them.
+BUILT_INS: dict[str, Any] = {
+    "float": _Conversion("float", (float,), {}),
+    "int": _Conversion("int", (int,), {}),
+    "type": lambda x, *rest: type(value_of(x), *rest),
+}
 
 
 def _pin(x: Any) -> Any:

@@ -46,12 +46,15 @@ class TensorWatch:
         self._observer = observer
         self._arguments = arguments
         self._used: dict[int, _Used] = {}
+        self._without_attributes: list[tuple[Tensor, str]] = []
         self._hooks: set[str] = set()  # those that matter
 
     def add(self, tensor: Tensor, path: str) -> None:
         """The function can get at this tensor."""
         if vars(tensor):
             self._state.watch_attributes(vars(tensor), path)
+        else:
+            self._without_attributes.append((tensor, path))
 
     def note_use(self, tensor: Tensor, name: str) -> None:
         """Torch is about to use a tensor, in the function or attribute of this name."""
@@ -74,6 +77,8 @@ class TensorWatch:
         names |= {scalar.storage: "a number" for scalar in recording.scalars}
         for used in self._used.values():
             self._guard(used, is_users_code)
+        for tensor, path in self._without_attributes if is_users_code else ():
+            self._guard_no_attributes(tensor, path)
         for value, path in self._state.objects.values():
             if isinstance(value, Tensor):
                 self._name_storage(value, path, recording, names)
@@ -125,9 +130,11 @@ class TensorWatch:
                 script.require(f"{name}.stride() == {tensor.stride()}", subject)
             if not used.is_trainable:
                 script.require(f"not {name}.requires_grad", f"`{used.path}.requires_grad`")
-            script.identities.require_size(vars(tensor), len(vars(tensor)), f"`{used.path}`")
-        if vars(tensor) and not self._state.is_watched(vars(tensor), next(iter(vars(tensor)))):
-            self._observer.note_setup(f"it gives `{used.path}` an attribute", used.line)
+
+    def _guard_no_attributes(self, tensor: Tensor, path: str) -> None:
+        self._state.script.identities.require_size(vars(tensor), 0, f"`{path}`")
+        if vars(tensor):
+            self._observer.note_setup(f"it gives `{path}` an attribute", "")
 
     def _name_storage(
         self, tensor: Tensor, path: str, recording: Recording, names: dict[Any, str]
