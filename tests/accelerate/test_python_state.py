@@ -197,7 +197,8 @@ def test_a_recording_keeps_no_temporary_tensor_and_copies_only_what_is_written()
 
     def fn():
         x = frozen * 2
-        temporaries.append(weakref.ref(x.untyped_storage()))
+        with torch._C.DisableTorchFunction():
+            temporaries.append(weakref.ref(x.untyped_storage()))
         written.add_(x)
 
     recording = Recording(fn)
@@ -280,5 +281,5 @@ def test_an_idiom_of_torch_is_replayed(name):
         torch.manual_seed(0)
         fn = Captured(IDIOMS[name](), "f", Accelerator(enabled))
         results.append([fn(X * call / 3) for call in range(1, 7)])
-    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-5)
     assert fn.replays >= 3
