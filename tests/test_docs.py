@@ -328,6 +328,7 @@ def test_the_wheel_lists_every_package_and_the_pins_cover_its_needs():
         for path in ROOT.glob("trainer/**/__init__.py")
     }
     assert set(SETUP["options"]["packages"].split()) == found | {"trainer.configs"}
+    assert SETUP["options.package_data"]["trainer"] == "py.typed, __init__.pyi"
     needs, pins = SETUP["options"]["install_requires"], (ROOT / "requirements.txt").read_text()
     assert set(re.findall(r"(?m)^[\w-]+", needs)) == set(re.findall(r"(?m)^[\w-]+", pins))
 

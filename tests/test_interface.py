@@ -1,10 +1,14 @@
 """The public names. One that is released has to stay, so a change to them is made here too."""
 
 import functools
+import inspect
+import subprocess
+import sys
 
 import trainer
-from support.runs import metrics, small, train
+from support.runs import ROOT, metrics, small, train
 from trainer.config import registry
+from trainer.run.trained_policy import TrainedPolicy
 
 FOR_PYTHON = """Run evaluate export load_policy ConfigError RunError
 OnPolicy OffPolicy Curiosity Optimizer Target Scheduled
@@ -21,6 +25,30 @@ def test_these_are_the_public_names():
     assert dir(trainer) == trainer.__all__ == sorted(FOR_PYTHON + FOR_GIN)
     in_gin = [name for name in trainer.__all__ if registry.configurable_of(getattr(trainer, name))]
     assert in_gin == sorted(FOR_GIN)
+
+
+def test_every_public_class_and_function_has_a_docstring_of_its_own():
+    def is_described(value):
+        text = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
+        return bool(text) and not text.startswith(f"{value.__name__}(")  # a dataclass's default
+
+    values = [getattr(trainer, name) for name in trainer.__all__]
+    values = [x for x in values if inspect.isclass(x) or inspect.isfunction(x)]
+    for holder in (trainer.Run, TrainedPolicy):
+        members = (member for name, member in vars(holder).items() if not name.startswith("_"))
+        values += [getattr(member, "fget", member) for member in members]
+    assert [value for value in values if not is_described(value)] == []
+
+
+def test_help_shows_the_parameters_of_a_run():
+    parameters = list(inspect.signature(trainer.train_rl).parameters)
+    assert list(inspect.signature(trainer.Run).parameters) == parameters
+    assert parameters[:2] == ["output_dir", "env_name"]
+
+
+def test_importing_the_package_loads_no_torch():
+    script = "import sys, trainer; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
 
 
 def test_a_users_setting_can_be_a_schedule(tmp_path, caplog):

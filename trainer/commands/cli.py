@@ -82,7 +82,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _set_up_logging() -> None:
-    """Plain lines on stderr; with --log_dir, absl's own files and format."""
+    """Log plain lines to stderr, or with --log_dir to absl's own files."""
     if not flags.FLAGS["verbosity"].present:
         logging.set_verbosity(logging.INFO)
         # Libraries' own notes, such as the exporter's, are not ours to show.

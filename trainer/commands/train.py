@@ -18,6 +18,7 @@ def main(flags: FlagValues) -> None:
 
 
 def _names_a_task(flags: FlagValues) -> bool:
+    """Whether the bindings describe a run by themselves, and do not just change a stored one."""
     words = ["env_name", "env_class", "include"]
     if not (Path(flags.output_dir).expanduser() / CONFIG_FILE).is_file():
         words.append("dataset")  # For a run that exists, it says where the data has moved.

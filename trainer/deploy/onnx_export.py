@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -20,25 +20,36 @@ from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
 from trainer.run.actor import Actor
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 _TRIAL_ROWS = (1, 64)
 _TIE_SHARE = 0.04  # of discrete actions that rounding may flip, where options are about as good
 
 
 class _Deployed(nn.Module):
-    def __init__(self, policy: Policy, names: list[str]) -> None:
+    """A policy whose inputs and outputs are plain tensors, as an ONNX model's are."""
+
+    def __init__(self, policy: Policy, input_names: list[str]) -> None:
         super().__init__()
-        self.policy, self._names = policy, names
+        self.policy = policy
+        self._input_names = input_names
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        obs, spec = dict(zip(self._names, inputs, strict=True)), self.policy.spec
-        action, state = self.policy.act(obs, {MEMORY: obs.get("state_in", inputs[0])}, True)
+        spec = self.policy.spec
+        obs = dict(zip(self._input_names, inputs, strict=True))
+        state = {MEMORY: obs["state_in"]} if self.policy.memory else {}
+        action, state = self.policy.act(obs, state, deterministic=True)
         packed = self.policy.head.packed(action).reshape(-1, spec.action_size)
         parts = packed.split([leaf.size for leaf in spec.actions], 1)
-        return *map(_into_space, parts, spec.actions), *state.values()
+        outputs = list(map(_into_space, parts, spec.actions))
+        if self.policy.memory:
+            outputs.append(state[MEMORY])
+        return tuple(outputs)
 
 
 def _into_space(part: Tensor, leaf: Leaf) -> Tensor:
-    """As `EnvSpec.unpack_leaves`."""
+    """One leaf of the action, inside its space: `EnvSpec.unpack_leaves` for tensors."""
     dtype = torch.from_numpy(np.zeros(0, leaf.dtype)).dtype
     if leaf.kind == "discrete":
         part = part.long() + torch.tensor(leaf.low.astype(np.int64).ravel())
@@ -48,12 +59,12 @@ def _into_space(part: Tensor, leaf: Leaf) -> Tensor:
     return part.to(dtype).reshape(-1, *leaf.shape)
 
 
-def to_onnx(policy: Policy, wrappers: list[str]) -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reads the switch on import
-    import onnxruntime as runtime
-
+def to_onnx(policy: Policy, wrappers: list[str]) -> "ModelProto":
+    """The policy as an ONNX model that has been run and compared with it."""
     example = _random_inputs(policy, 2)
-    outputs = [leaf.name for leaf in policy.spec.actions] + ["state_out"] * bool(policy.memory)
+    outputs = [leaf.name for leaf in policy.spec.actions]
+    if policy.memory:
+        outputs.append("state_out")
     with _quiet():
         program = torch.onnx.export(
             _Deployed(policy, list(example)).eval(),
@@ -68,42 +79,53 @@ def to_onnx(policy: Policy, wrappers: list[str]) -> Any:
     for node in model.graph.node:  # which holds stack traces, with the paths of this machine
         del node.metadata_props[:]
     model.metadata_props.add(key="wrappers_not_included", value=json.dumps(wrappers))
-    session = runtime.InferenceSession(
+    _require_same_actions(model, policy, outputs)
+    return model
+
+
+def _require_same_actions(model: "ModelProto", policy: Policy, outputs: list[str]) -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reads the switch on import
+    import onnxruntime
+
+    runtime = onnxruntime.InferenceSession(
         model.SerializeToString(), providers=["CPUExecutionProvider"]
     )
     for rows in _TRIAL_ROWS:
         inputs = _random_inputs(policy, rows)
-        for name, got, expected in zip(
-            outputs, session.run(None, inputs), _act(policy, inputs), strict=True
-        ):
-            wrong = ~np.isclose(got, expected, rtol=1e-3, atol=1e-4)
-            if got.dtype != expected.dtype or wrong.mean() > _TIE_SHARE * (got.dtype.kind != "f"):
+        results = zip(outputs, runtime.run(None, inputs), _act(policy, inputs), strict=True)
+        for name, got, expected in results:
+            wrong_share = np.mean(~np.isclose(got, expected, rtol=1e-3, atol=1e-4))
+            allowed_share = 0.0 if got.dtype.kind == "f" else _TIE_SHARE
+            if got.dtype != expected.dtype or wrong_share > allowed_share:
                 raise RunError(
                     f"The ONNX model's '{name}' differs from the policy's. Nothing was written."
                 )
-    return model
 
 
 def _act(policy: Policy, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """Through the code that evaluation uses."""
+    """What the model should give, computed by the code that evaluation uses."""
     actor = Actor(policy, len(next(iter(inputs.values()))), Accelerator(False), deterministic=True)
     if policy.memory:
         actor.load_state({MEMORY: torch.from_numpy(inputs["state_in"])})
     actions = policy.spec.unpack_leaves(actor(inputs))
-    return actions + ([actor.state[MEMORY].numpy()] if policy.memory else [])
+    if policy.memory:
+        actions.append(actor.state[MEMORY].numpy())
+    return actions
 
 
 def _random_inputs(policy: Policy, rows: int) -> dict[str, np.ndarray]:
-    rng, spec, inputs = np.random.default_rng(rows), policy.spec, {}
+    """A batch of plausible inputs, by name."""
+    spec = policy.spec
+    rng = np.random.default_rng(rows)
+    inputs = {}
     for leaf in spec.observations:
         if leaf.name in policy.features.reader.names:
-            low, high = (
-                bound.astype(np.float64).clip(-1e18, 1e18) for bound in (leaf.low, leaf.high)
-            )
+            low = leaf.low.astype(np.float64).clip(-1e18, 1e18)
+            high = leaf.high.astype(np.float64).clip(-1e18, 1e18)
             values = rng.normal(size=(rows, *leaf.shape))
             if leaf in policy.normalizer.leaves:
-                mean, scale = (x.numpy() for x in policy.normalizer.statistics(leaf.name))
-                values = mean + values / scale
+                mean, scale = policy.normalizer.statistics(leaf.name)
+                values = mean.numpy() + values / scale.numpy()
             elif leaf.dtype.kind != "f":
                 values = np.floor(rng.uniform(low, np.minimum(high, low + 1e6) + 1, values.shape))
             inputs[leaf.name] = values.clip(low, high).astype(leaf.dtype)
@@ -117,7 +139,7 @@ def _random_inputs(policy: Policy, rows: int) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's remarks concern its own internals."""
+    """Hide the exporter's remarks, which concern its own internals."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import gin
 from absl import logging
@@ -17,6 +17,9 @@ from trainer.run import hardware
 from trainer.run.settings import Settings
 from trainer.storage.checkpoints import find_checkpoint
 from trainer.storage.outputs import write_output
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 def policy_of_run(
@@ -47,7 +50,7 @@ def evaluate_policy(policy: Policy, settings: Settings, video: Path | None) -> S
 
 def export_policy(
     policy: Policy, settings: Settings, unwritten: Mapping[str, str], path: Path
-) -> Any:
+) -> "ModelProto":
     """Write the policy as ONNX, and return the model. `unwritten` is what config.gin left out."""
     wrappers = []
     for item in settings.wrappers:

@@ -1,5 +1,6 @@
-"""The process-wide random generators: torch's, which acting and updates use, and the two that
-environments and callbacks sometimes do.
+"""The process-wide random generators.
+
+Acting and updates use torch's. Environments and callbacks sometimes use NumPy's and Python's.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ def seed(value: int) -> None:
 
 @contextlib.contextmanager
 def seeded(value: int) -> Iterator[None]:
-    """What happens inside neither depends on the generators' state nor changes it."""
+    """A block that starts from a seed, and leaves the generators as they were before it."""
     before = state_dict()
     seed(value)
     try:

@@ -20,7 +20,7 @@ class DamagedError(Exception):
 
 
 def check_storable(nest: Any) -> None:
-    """Raises TypeError, naming the first thing that an archive cannot hold."""
+    """Raise a TypeError that names the first thing that an archive cannot hold."""
     _encode(nest, {}, "")
 
 
@@ -37,7 +37,7 @@ def write_archive(path: Path, nest: Any) -> str:
 
 
 def read_stored(path: Path) -> bytes:
-    """Only a missing file is damage. Any other failure may pass, so nothing is stepped over."""
+    """A stored file's bytes. Only a missing file counts as damage: other failures may pass."""
     try:
         return path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -81,7 +81,10 @@ def _as_bytes(nest: Any) -> bytes:
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray], name: str) -> Any:
-    """JSON in which every object is a one-key tag, so no key of the user's is mistaken for one."""
+    """A nest as JSON, with its arrays moved into `arrays`.
+
+    Every JSON object is a one-key tag, so no key of the user's is mistaken for one.
+    """
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         return {"tensor": _encode(value.detach().cpu().numpy(), arrays, name)}

@@ -187,7 +187,7 @@ class Checkpoints:
                 segment.unlink()
 
     def _remove(self, name: str) -> None:
-        """Renamed first, so that a kill never leaves half a checkpoint under its name."""
+        """Delete a checkpoint. It is renamed first, so that a kill leaves no half of it."""
         doomed = self.path / ".removed"
         shutil.rmtree(doomed, ignore_errors=True)
         (self.path / name).rename(doomed)

@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams import summary_v2 as hparams
 
 
 def layout(categories: dict[str, dict[str, list[str]]]) -> Summary:
-    """For the Custom Scalars tab: {category: {chart: [tag patterns]}}."""
+    """The charts of the Custom Scalars tab, from {category: {chart: [tag patterns]}}."""
     described = layout_pb2.Layout()
     for title, charts in categories.items():
         category = described.category.add(title=title)
@@ -22,7 +22,7 @@ def layout(categories: dict[str, dict[str, list[str]]]) -> Summary:
 
 
 def code(tag: str, text: str) -> Summary:
-    """The Text tab renders Markdown. Indenting makes every line literal."""
+    """Literal text for the Text tab, which renders Markdown. Indenting keeps it as it is."""
     return _string(tag, "text", re.sub(r"(?m)^", "    ", text).encode())
 
 

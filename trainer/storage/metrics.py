@@ -37,7 +37,8 @@ class MetricsLog:
         self._events = (folder / name).open("wb", buffering=0)
         self._records = RecordWriter(self._events)
         self._write_event(file_version="brain.Event:2")
-        self._write_event(step=step and step + 1, session_log=SessionLog(status=SessionLog.START))
+        first_step = step + 1 if step else 0
+        self._write_event(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def write(
         self, counters: dict[str, int], scalars: dict[str, float], step: int

@@ -12,7 +12,7 @@ _TESTED_NUMBA = "0.68."
 
 
 class _QuickCache(FunctionCache):
-    """Numba sets up its whole compiler before it reads its cache, a tenth of our start-up.
+    """A cache that is read without setting up numba's compiler, a tenth of our start-up.
 
     Code that is already compiled needs only the runtime. A miss takes the usual way.
     """
@@ -28,7 +28,10 @@ class _QuickCache(FunctionCache):
 
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """The cache is keyed on `fn`'s own file, so keep the compiled functions that it calls there."""
+    """Compile a function with numba, and cache it.
+
+    The cache is keyed on the function's own file, so keep the compiled ones that it calls there.
+    """
     try:
         dispatcher: Any = numba.njit(cache=True)(fn)
     except RuntimeError:  # a read-only installation, and no home folder

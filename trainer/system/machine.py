@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int | None:
-    """In bytes, or None where the system does not say."""
+    """The bytes of memory that this process may use, or None where the system does not say."""
     limits = _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
     with contextlib.suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

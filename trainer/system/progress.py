@@ -10,13 +10,17 @@ from tqdm import tqdm
 
 
 def is_terminal(stream: TextIO | None) -> bool:
-    """A standard stream is None if it is closed, or after `redirect_stdout(None)`."""
+    """Whether a standard stream is a terminal. It is None once closed or redirected to None."""
     return stream is not None and stream.isatty()
 
 
 class Progress:
+    """How far a run has come: a bar in a terminal, and elsewhere a line for each epoch."""
+
     def __init__(self, steps: int, total_steps: int) -> None:
-        self._total, self._first_steps, self._started = total_steps, steps, time.monotonic()
+        self._total = total_steps
+        self._first_steps = steps
+        self._started = time.monotonic()
         self._bar = None
         if is_terminal(sys.stdout):
             self._bar = tqdm(
@@ -48,6 +52,8 @@ class Progress:
 
 
 class PlainLines(logging.Formatter):
+    """Log records as bare lines, with a label only on warnings and errors."""
+
     def format(self, record: logging.LogRecord) -> str:
         start = "\r\033[K" if is_terminal(sys.stderr) else ""  # over the bar, which redraws
         label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "

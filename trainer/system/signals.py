@@ -14,8 +14,10 @@ class StopRequested(Exception):
 
 
 class StopSignal:
-    """The first signal sets the flag. If the loop does not get to it in time, being in a long
-    update or a stuck step, or on a second Ctrl-C, the process leaves without saving.
+    """Inside a `with` block, turns SIGINT and SIGTERM into a request that `check` raises.
+
+    If the loop does not get to `check` in time, being in a long update or a stuck step, or on a
+    second Ctrl-C, the process leaves without saving.
     """
 
     def __init__(self) -> None:
@@ -36,6 +38,7 @@ class StopSignal:
             signal.signal(number, handler)
 
     def check(self) -> None:
+        """Raise `StopRequested` if a signal has come."""
         if self.number:
             self._timer.cancel()
             raise StopRequested

@@ -8,7 +8,10 @@ from typing import Any
 
 
 class JobThread(threading.Thread):
-    """Unlike a ThreadPoolExecutor's, it cannot hold the process open from inside a stuck job."""
+    """A thread with a queue of jobs.
+
+    Unlike a ThreadPoolExecutor's, it cannot hold the process open from inside a stuck job.
+    """
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
@@ -21,7 +24,7 @@ class JobThread(threading.Thread):
         return future
 
     def close(self) -> None:
-        """It ends after the jobs that it has."""
+        """End the thread, after the jobs that it has."""
         self._jobs.put(None)
 
     def run(self) -> None:
