@@ -4,7 +4,7 @@ usage: python rl_trainer.py [COMMAND] --flags      (once installed: rl-trainer [
   as in: python rl_trainer.py --config_file=ppo_acrobot.gin --config='PPO.gamma = 0.98'
 commands:
   train      the default; an existing run resumes
-  check      validate the config and the environment, and print what would run
+  check      try the config, the environment and an update, and print what would run
   evaluate   print a run's score as JSON
   export     write a run's policy as an ONNX file
   sweep      train every combination of --seeds and --grid, several at once

@@ -87,3 +87,29 @@ def test_an_offline_run_is_tried(check, tmp_path):
     saved(tmp_path / "data.npz", played())
     status, out, _ = check({"train_rl.dataset": "'data.npz'", "train_rl.algorithm": "@BC"})
     assert status == 0 and updates(out)["BC"] >= 3 and os.listdir() == ["data.npz"]
+
+
+@gin.configurable
+class Peeking(trainer.PPO):
+    def loss(self, batch):
+        loss, metrics = super().loss(batch)
+        return loss * (1 if loss.item() > 0 else 2), metrics
+
+
+def functions(out):
+    return dict(re.findall(r"(?m)^# function: +(\S+): (.*)", out))
+
+
+def test_it_says_what_is_compiled_and_can_list_the_graphs(check):
+    bindings = {"train_rl.curiosity": "@RND", "PPO.n_steps": 32}
+    status, out, _ = check(bindings, "--print_graphs")
+    assert status == 0 and {"Acting", "PPO.update", "RND.update"} <= set(functions(out))
+    assert all(text.startswith("compiled") for text in functions(out).values())
+    assert "# PPO.update, variant 1" in out and "# Acting, variant 1" in out
+    gin.parse_config(out)
+
+
+def test_it_says_why_an_update_is_not_compiled(check):
+    _, out, _ = check({"train_rl.algorithm": "@Peeking", "Peeking.n_steps": 32})
+    assert re.match(r"eager torch: .*test_check.py", functions(out)["Peeking.update"])
+    assert functions(out)["Acting"] == "compiled" and "variant 1" not in out

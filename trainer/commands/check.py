@@ -1,6 +1,7 @@
 """`check`: build the run, let it collect and learn a little, and print what would run."""
 
 import contextlib
+import textwrap
 from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
@@ -10,6 +11,7 @@ from trainer.errors import ConfigError
 from trainer.storage.archives import check_storable
 
 if TYPE_CHECKING:
+    from trainer.accelerate.capture import Captured
     from trainer.run.live_run import LiveRun
 
 
@@ -26,15 +28,25 @@ def main(flags: FlagValues) -> None:
             effective = effective_config(train_rl, settings)
             folder.check_config(effective)
             folder.check_data(run)
-            try_out(run)
+            functions = try_out(run)
             _check_states(run)
             warn_of_unused(config, settings)
 
             print(effective.text())
-            for heading, text in _describe(run):
+            if flags.print_graphs:
+                _print_graphs(functions)
+            summaries = [("function", function.summary()) for function in functions]
+            for heading, text in _describe(run) + summaries:
                 print(f"# {heading + ':':<14}{text}")
             checked = "dataset" if settings.has_only_data else "environment"
             print(f"# The config and the {checked} are in order.")
+
+
+def _print_graphs(functions: list["Captured"]) -> None:
+    """Print each listing as comments, so that the output as a whole is still a gin file."""
+    for function in functions:
+        if listing := function.listing():
+            print(textwrap.indent(listing, "# ", lambda line: True), end="\n\n")
 
 
 def _check_states(run: "LiveRun") -> None:

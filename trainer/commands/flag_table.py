@@ -116,6 +116,13 @@ FLAGS = (
         binds="train_rl.trajectory_dump_dir",
     ),
     Flag(
+        "print_graphs",
+        _switch,
+        "check: also list what each compiled function watches and runs",
+        ("check",),
+        default=False,
+    ),
+    Flag(
         "checkpoint",
         _text,
         "evaluate, export: last, best or an epoch",

@@ -23,9 +23,11 @@ _STEPPING_SECONDS = 1.0  # after which they take no more
 _LONGEST_WAIT = 128  # vector steps before a first update
 _WAITS = ("learning_starts", "train_every")  # the settings that are cut down to that
 _LEAST_UPDATES = 3  # of each learner
-# The algorithm goes on a little, since some kinds of update come only now and then.
+# The algorithm goes on a little, since some kinds of update come only now and then. The times are
+# the processor's, from the last of those first updates, so that a busy machine changes nothing.
 _WANTED_UPDATES = 24
-_UPDATING_SECONDS = 0.5
+_SECONDS_FOR_WANTED_UPDATES = 2.0
+_SECONDS_FOR_MORE_UPDATES = 0.5
 # When to give up on an update that never comes: after both of these.
 _MOST_CYCLES = 8
 _MOST_STEPS = 4096
@@ -96,20 +98,26 @@ class _HurriedUpdate:
     def __init__(self, update: Callable[..., Metrics]) -> None:
         self._update = update
         self._calls = 0
-        self._deadline = np.inf
+        self._started = np.inf
 
     @property
     def has_run_enough(self) -> bool:
-        return self._calls >= _WANTED_UPDATES or time.monotonic() > self._deadline
+        return self._calls >= _WANTED_UPDATES or self._is_out_of_time
 
     def __call__(self, *args: Any, **kwargs: Any) -> Metrics:
-        if time.monotonic() > self._deadline:
+        if self._is_out_of_time:
             raise _OutOfTime
         metrics = self._update(*args, **kwargs)
         self._calls += 1
         if self._calls == _LEAST_UPDATES:
-            self._deadline = time.monotonic() + _UPDATING_SECONDS
+            self._started = time.process_time()
         return metrics
+
+    @property
+    def _is_out_of_time(self) -> bool:
+        is_wanted = self._calls < _WANTED_UPDATES
+        allowed = _SECONDS_FOR_WANTED_UPDATES if is_wanted else _SECONDS_FOR_MORE_UPDATES
+        return time.process_time() - self._started > allowed
 
 
 @contextlib.contextmanager
