@@ -28,8 +28,8 @@ class TorchDQN(trainer.DQN):
     """DQN's loss, with the usual five lines of torch after it."""
 
     def build(self) -> None:
-        super().build()
-        del self.optimizer
+        self.policy = self.make_policy("q")
+        self.target = trainer.Target(self.policy)
         self.adamw, self.scheduler = _with_a_scheduler(self.policy.parameters(), self.learning_rate)
 
     def update(self, batch: trainer.Batch) -> trainer.Metrics:
@@ -46,8 +46,10 @@ class TorchSAC(trainer.SAC):
     """SAC's losses, with an AdamW for the critics, the actor and α, and schedulers for two."""
 
     def build(self) -> None:
-        super().build()
-        del self.critic_optimizer, self.actor_optimizer, self.temperature
+        self.policy = self.make_policy("soft")
+        actions, sizes = self.policy.head.packed, self.critic_sizes
+        self.critic = trainer.QFunctions(self.critic_features(), actions, 2, sizes, self.activation)
+        self.critic_target = trainer.Target(self.critic)
         rate = self.learning_rate
         self.log_alpha = nn.Parameter(torch.zeros(()))
         self.critic_adamw, self.critic_scheduler = _with_a_scheduler(self.critic.parameters(), rate)

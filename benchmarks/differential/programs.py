@@ -85,6 +85,16 @@ def generate(seed: int) -> Program:
     return assemble(pieces, rng)
 
 
+def descent_by_hand() -> Piece:
+    """No optimiser, which is the quickest to trace."""
+    step = """
+live = [p for p in self.trained if p.requires_grad]
+for p, gradient in zip(live, torch.autograd.grad(loss, live)):
+    p.data.sub_(gradient, alpha=0.02)
+"""
+    return Piece(step=step)
+
+
 def flat_optimizer() -> Piece:
     """The trainer's own."""
     build = "self.optimizer = trainer.Optimizer(self.trained, 0.02, eps=1e-3)"
@@ -129,8 +139,11 @@ def assemble(pieces: list[Piece], rng: random.Random) -> Program:
 
 
 def _optimizer(rng: random.Random) -> list[Piece]:
-    """One in three is made anew in the middle of the run."""
-    if rng.random() < 0.4:
+    """Three optimisers in ten are made anew in the middle of the run."""
+    kind = rng.choices(["by hand", "the trainer's", "torch's"], [5, 2, 3])[0]
+    if kind == "by hand":
+        return [descent_by_hand()]
+    if kind == "the trainer's":
         pieces = [flat_optimizer()]
     else:
         step = rng.choice(list(parts.STEPS.values()))

@@ -31,12 +31,12 @@ def assert_sound_and_compiled_if_it_should_be(program, outcome):
 @pytest.mark.parametrize(("holder", "use", "change"), _NUMBERS)
 def test_a_number_kept_anywhere(holder, use, change):
     number = programs.number(holder, use, change)
-    assert_sound_and_compiled_if_it_should_be(*outcome_of(programs.flat_optimizer(), number))
+    assert_sound_and_compiled_if_it_should_be(*outcome_of(programs.descent_by_hand(), number))
 
 
 @pytest.mark.parametrize("name", parts.OTHERS)
 def test_other_state(name):
-    program, outcome = outcome_of(programs.flat_optimizer(), parts.OTHERS[name])
+    program, outcome = outcome_of(programs.descent_by_hand(), parts.OTHERS[name])
     assert_sound_and_compiled_if_it_should_be(program, outcome)
     assert program.compiles or outcome.fallback.startswith("at generated.py:")
 

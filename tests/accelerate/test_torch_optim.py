@@ -8,8 +8,10 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from trainer.accelerate import optimizers
+from benchmarks.torch_optim import TorchDQN, TorchSAC
+from support.runs import metrics, train
 from trainer.accelerate.capture import Accelerator, Captured
+from trainer.accelerate.optimizer_rules import RULES
 
 CALLS = 12
 OPTIMIZERS = {
@@ -84,7 +86,7 @@ def assert_moved_alike(found, expected, share=1e-4):
 def test_an_optimiser_is_compiled_and_moves_as_torchs(name):
     compiled, eager = (Learner(on, OPTIMIZERS[name]) for on in (True, False))
     assert_moved_alike(compiled.train()[0], eager.train()[0], 0.03 if "muon" in name else 1e-4)
-    assert compiled.captured.summary() == "update: compiled"
+    assert "torch" not in compiled.captured.summary()
     assert compiled.captured.fallback is None and compiled.captured.replays >= CALLS - 3
     states = (x.optimizer.state_dict()["state"] for x in (compiled, eager))
     torch.testing.assert_close(*states, rtol=0.02 if "muon" in name else 1e-4, atol=1e-3)
@@ -113,7 +115,11 @@ def test_a_new_optimiser_at_each_reset_stays_compiled_and_the_old_variant_goes()
 
 
 def test_a_step_that_is_not_torchs_is_never_used(monkeypatch):
-    monkeypatch.setitem(optimizers._EQUAL_STEPS, optim.RMSprop, lambda group, trained: None)
+    def too_long(group, trained):
+        return (step._replace(size=1.1 * step.size) for step in rule(group, trained))
+
+    rule = RULES[optim.RMSprop]
+    monkeypatch.setitem(RULES, optim.RMSprop, too_long)
     compiled, eager = (Learner(on, optim.RMSprop) for on in (True, False))
     assert_moved_alike(compiled.train()[0], eager.train()[0])
     assert "RMSprop takes an unknown step" in compiled.captured.fallback
@@ -155,3 +161,19 @@ def test_a_users_own_optimiser_is_compiled():
     compiled, eager = (Learner(on, Signs) for on in (True, False))
     assert_moved_alike(compiled.train()[0], eager.train()[0])
     assert compiled.captured.fallback is None and compiled.captured.replays >= CALLS - 4
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"), [(TorchDQN, "CartPole-v1"), (TorchSAC, "Pendulum-v1")]
+)
+def test_an_algorithm_with_adamw_and_schedulers_is_compiled_and_resumes_exactly(
+    algorithm, env, tmp_path, caplog
+):
+    settings = {"hidden_sizes": [16], "batch_size": 16, "learning_starts": 20, "train_freq": 4}
+    if algorithm is TorchDQN:
+        settings["exploration_fraction"] = 0  # or a longer run would stretch it
+    made = functools.partial(algorithm, gradient_steps=2, learning_rate=0.01, **settings)
+    for folder, epochs in (("whole", 2), ("resumed", 1), ("resumed", 2)):
+        train(tmp_path / folder, env_name=env, algorithm=made, n_epochs=epochs, eval_every=0)
+    assert metrics(tmp_path / "resumed") == metrics(tmp_path / "whole")
+    assert metrics(tmp_path / "whole")[-1]["gradient_steps"] > 20 and "eager" not in caplog.text

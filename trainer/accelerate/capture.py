@@ -194,6 +194,7 @@ class Captured:
     def _check(self, variant: Variant, key: Any) -> Any:
         """Make a call both in Python and by its variant."""
         with DRAWING:
+            variant.replay.release_memory()
             trace = Trace(self._fn, variant.arguments, self._accelerator.device)
             problem = trace.observer.obstacle or trace.observer.setup
             try:

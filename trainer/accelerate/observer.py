@@ -75,8 +75,19 @@ class Observer:
         return threading.get_ident() == self._thread
 
 
+class untraced:
+    """A block that runs no user code, and so needs no tracing, under which Python is slow."""
+
+    def __enter__(self) -> None:
+        self._tracer = sys.gettrace()
+        sys.settrace(None)
+
+    def __exit__(self, *error: Any) -> None:
+        sys.settrace(self._tracer)
+
+
 class _Pause:
-    """Also turns Python's tracing off, under which all code is several times slower."""
+    """An untraced block in which an observer is off."""
 
     def __init__(self, observer: Observer, catches: bool) -> None:
         self._observer = observer

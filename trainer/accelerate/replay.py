@@ -39,6 +39,11 @@ class Replay:
             type(leaf) is _Output for leaf in result.values()
         )
 
+    def release_memory(self) -> None:
+        """Give back the memory of its temporary values until the next call, for an eager run."""
+        if isinstance(self.run, Program):
+            self.run.release_memory()
+
     def __call__(self) -> Any:
         if self._draws:
             with DRAWING:

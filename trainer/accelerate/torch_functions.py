@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from trainer.accelerate.libraries import module_of, package_of
 from trainer.accelerate.nests import leaves
-from trainer.accelerate.observer import Observer
+from trainer.accelerate.observer import Observer, untraced
 from trainer.accelerate.python_state.symbols import is_number
 from trainer.accelerate.scalars import NewScalar, call_with_scalars
 
@@ -38,6 +39,11 @@ _CONVERSIONS = {
 }
 _ADDRESS_READERS = ("data_ptr", "untyped_storage")  # the trainer's own only compare addresses
 _TAKE_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
+_DIFFERENTIATING: dict[Any, str] = {
+    Tensor.backward: "backward",
+    torch.autograd.backward: "backward",
+    torch.autograd.grad: "autograd.grad",
+}
 _READ_BY_POSITION = {"tensor_split": 1, "_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
 
 
@@ -56,17 +62,28 @@ class TorchFunctions(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self._observer.is_on:
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        is_assignment = name == "__set__"
-        if name in ("__get__", "__set__", "__delete__"):
-            name = getattr(func.__self__, "__name__", "")
-        elif func is torch.autograd.grad:
-            name = "autograd.grad"  # apart from the attribute
-        given = leaves((args, kwargs))
+        if func in _DIFFERENTIATING:
+            self._note_uses(leaves((args, kwargs)), _DIFFERENTIATING[func])
+            with self:  # hooks, and the backward methods of custom functions, are user code
+                return redispatch_function(func, types, args, kwargs)
+        if isinstance(func, FunctionType):  # It may call the user's code, as a loss's callback.
+            return self._call(func, args, kwargs)
+        with untraced():
+            return self._call(func, args, kwargs)
+
+    def _note_uses(self, given: list[Any], name: str) -> None:
         with self._observer.taking_notes():
             for tensor in given:
                 if issubclass(type(tensor), Tensor):
                     self._on_use(tensor, name)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        is_assignment = name == "__set__"
+        if name in ("__get__", "__set__", "__delete__"):
+            name = getattr(func.__self__, "__name__", "")
+        given = leaves((args, kwargs))
+        self._note_uses(given, name)
 
         if name in _READERS or _reads_an_argument(name, args) or _hands_out_an_address(name):
             self._observer.refuse(READS_A_VALUE.format(_CONVERSIONS.get(name, f".{name}()")))
@@ -74,9 +91,6 @@ class TorchFunctions(TorchFunctionMode):
             self._observer.refuse("it assigns to a tensor's .data (use .copy_() instead)")
         elif name == "one_hot":
             func = _one_hot
-        elif func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
-            with self:  # hooks, and the backward methods of custom functions, are user code
-                return redispatch_function(func, types, args, kwargs)
         if self._observer.obstacle or not any(map(is_number, given)):
             return func(*args, **kwargs)
         return call_with_scalars(func, name, args, kwargs, self._new_scalar)
@@ -99,7 +113,7 @@ def _reads_an_argument(name: str, args: Any) -> bool:
 def _hands_out_an_address(name: str) -> bool:
     if name not in _ADDRESS_READERS:
         return False
-    return package_of(module_of(sys._getframe(2))) != "trainer"
+    return package_of(module_of(sys._getframe(3))) != "trainer"
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

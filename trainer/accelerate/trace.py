@@ -117,7 +117,7 @@ class Trace:
                 for number, leaf in enumerate(leaves(self._arguments)):
                     if not isinstance(leaf, Tensor):
                         self.state.reach(leaf, f"argument {number}")
-            with OptimizerSteps(self.state, self.observer):
+            with OptimizerSteps(self.state, self.tensors, self.observer):
                 sys.settrace(self._tracer)
                 try:
                     result = self._fn(*args, **kwargs)

@@ -18,24 +18,44 @@ from trainer.accelerate.python_state.values import ABSENT, same
 
 _LOOK_UP = "PyDict_GetItemWithError"
 
+_ORDER = "PyDict_Next"
+
 # A row is four words: a function of Python's C interface, its two arguments, and its result. The
 # table starts with a word for the number of the first row that fails, and ends with a 0.
+# PyDict_Next steps through the dict from where the row before left off, or with a second argument
+# of 0 from its start, and its result is the key that it comes to.
 _COMPARE = """entry:
+  %position = alloca i64
+  %next_key = alloca i64
   br label %next
 next:
-  %number = phi i64 [0, %entry], [%following, %call]
+  %number = phi i64 [0, %entry], [%following, %compare]
   %row = getelementptr [4 x i64], ptr %arguments, i64 %number, i64 1
   %function = load ptr, ptr %row
   %is_end = icmp eq ptr %function, null
-  br i1 %is_end, label %end, label %call
-call:
+  br i1 %is_end, label %end, label %read
+read:
   %holder_at = getelementptr i64, ptr %row, i64 1
   %key_at = getelementptr i64, ptr %row, i64 2
   %expected_at = getelementptr i64, ptr %row, i64 3
   %holder = load i64, ptr %holder_at
   %key = load i64, ptr %key_at
   %expected = load i64, ptr %expected_at
-  %found = call i64 %function(i64 %holder, i64 %key)
+  %is_order = icmp eq ptr %function, inttoptr (i64 {order} to ptr)
+  br i1 %is_order, label %step, label %call
+call:
+  %result = call i64 %function(i64 %holder, i64 %key)
+  br label %compare
+step:
+  %reached = load i64, ptr %position
+  %is_first = icmp eq i64 %key, 0
+  %start = select i1 %is_first, i64 0, i64 %reached
+  store i64 %start, ptr %position
+  call i32 %function(i64 %holder, ptr %position, ptr %next_key, ptr null)
+  %found_key = load i64, ptr %next_key
+  br label %compare
+compare:
+  %found = phi i64 [%result, %call], [%found_key, %step]
   %following = add i64 %number, 1
   %holds = icmp eq i64 %found, %expected
   br i1 %holds, label %next, label %end
@@ -48,7 +68,7 @@ end:
 class _Row:
     function: str
     holder: Any
-    key: Any  # an object for a dict, an index for a list
+    key: Any  # an object to look up in a dict, or a position
     expected: Any
     subject: str
 
@@ -71,6 +91,11 @@ class Identities:
         """That a dict or a list has so many items."""
         function = "PyDict_Size" if isinstance(holder, dict) else "PyList_Size"
         self._add(_Row(function, holder, 0, size, subject))
+
+    def require_order(self, holder: dict[Any, Any], subject: str) -> None:
+        """After its size, that a dict's keys come in their present order."""
+        for position, key in enumerate(dict.keys(holder)):
+            self.rows.append(_Row(_ORDER, holder, position, key, subject))
 
     def compile(self) -> Callable[[], bool]:
         """A function that tells whether all the facts still hold."""
@@ -111,7 +136,7 @@ class Identities:
 def _words(row: _Row) -> tuple[int, ...]:
     key = id(row.key) if row.function == _LOOK_UP else row.key
     expected = row.expected
-    if "GetItem" in row.function:
+    if not row.function.endswith("Size"):
         expected = 0 if expected is ABSENT else id(expected)
     return _address(row.function), id(row.holder), key, expected
 
@@ -124,5 +149,5 @@ def _address(function: str) -> int:
 @functools.cache
 def _comparer() -> Callable[[int], None]:
     """It is called with the GIL held."""
-    kernel = Kernel(_COMPARE, frozenset())
+    kernel = Kernel(_COMPARE.format(order=_address(_ORDER)), frozenset())
     return ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(jit.addresses([kernel])[kernel])

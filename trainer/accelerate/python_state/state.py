@@ -273,8 +273,12 @@ class PythonState:
             script.identities.require_size(items, len(keys), subject)
         elif variable or base is not tuple:
             script.require(f"len({name}) == {len(keys)}", subject)
-        if isinstance(items, dict) and len(keys) > 1:
+        if not isinstance(items, dict) or len(keys) < 2:
+            return
+        if variable or base is collections.OrderedDict:
             script.require(f"[*{name}] == {script.constant(keys)}", subject)
+        else:
+            script.identities.require_order(items, subject)
 
     def _watch_subclass(self, items: Any, path: str) -> None:
         """A container may have code and attributes of its own."""

@@ -42,6 +42,7 @@ class TensorWatch:
 
     def __init__(self, state: PythonState, observer: Observer, arguments: list[Tensor]) -> None:
         self.gradients = Gradients(state, observer)
+        self.optimizer_state: set[int] = set()  # the ids of tensors that torch's optimisers keep
         self._state = state
         self._observer = observer
         self._arguments = arguments
@@ -71,7 +72,8 @@ class TensorWatch:
     def finish(self, recording: Recording, is_users_code: bool) -> dict[int, str]:
         """Add the guards. Returns a name for each storage that is older than the run.
 
-        The trainer's own tensors are never reshaped in place, so they need only their addresses.
+        The trainer and torch's optimisers reshape nothing in place, so their tensors need only
+        their addresses.
         """
         names: dict[Any, str] = {recording.number_of(x): "an argument" for x in self._arguments}
         names |= {scalar.storage: "a number" for scalar in recording.scalars}
@@ -124,7 +126,7 @@ class TensorWatch:
             self._observer.refuse(f"it reshapes `{used.path}` in place", used.line)
         name, subject = script.constant(tensor), f"the memory of `{used.path}`"
         script.require(f"{script.constant(tensor.data_ptr)}() == {tensor.data_ptr()}", subject)
-        if is_users_code:
+        if is_users_code and id(tensor) not in self.optimizer_state:
             script.require(f"{name}.shape == {tuple(tensor.shape)}", subject)
             if tensor.ndim > 1:
                 script.require(f"{name}.stride() == {tensor.stride()}", subject)
