@@ -218,7 +218,7 @@ class ResettingTorch(Resetting):
 @pytest.mark.parametrize("kind", [Resetting, ResettingTorch])
 def test_periodic_resets_and_freezing_resume_exactly(kind, tmp_path, caplog):
     algorithm = functools.partial(kind, **small("DQN", exploration_fraction=0).keywords)
-    settings = {"algorithm": algorithm, "eval_every": 1, "accelerate": False}
+    settings = {"algorithm": algorithm, "eval_every": 1}
     train(tmp_path / "whole", **settings)
     for n_epochs in (1, 2, 3):
         train(tmp_path / "parts", **settings, n_epochs=n_epochs)
