@@ -131,7 +131,7 @@ HOLDERS = {
         "self.a@['w']", build="self.a@ = self.b@ = {'w': START}", write="self.b@['w'] = VALUE"
     ),
     "weakref": Holder("self.r@().w", _BOX, build=_OWN + "\nself.r@ = weakref.ref(self.h@)"),
-    "layer": Holder("self.policy.head.w@", build="self.policy.head.w@ = START"),
+    "layer": Holder("self.layer.w@", build="self.layer.w@ = START"),
     "parameter": Holder("self.layer.weight.w@", build="self.layer.weight.w@ = START"),
     "array": Holder(
         "self.h@[1].item()",
@@ -168,6 +168,12 @@ USES = {
     "math": ("loss = loss * (2 + math.cos(W))", True),
     "numpy": ("loss = loss * float(np.exp(-0.1 * W))", True),
     "conversions": ("loss = loss * float(int(W) + 1) / 3", True),
+    "interp": ("loss = loss * float(np.interp(W, [0, 4], [1, 0.2]))", True),
+    "distribution": (
+        "out['density@'] = torch.distributions.Normal(x, W).log_prob(x + 1).sum()",
+        True,
+    ),
+    "where": ("out['chosen@'] = x.double().where(x > 0, W).sum()", True),
     "metric": ("out['number@'] = W", True),
     "clamp": ("out['clamped@'] = (4 * x).clamp(-W, W).sum()", True),
     "comparison": ("out['above@'] = (3 * x > W).float().mean()", True),
@@ -238,6 +244,12 @@ class Box@:
     @@functools.cached_property
     def mask(self):
         return torch.arange(2.0) + 1
+"""
+_WARM_UP = """
+class Warm@(lr_scheduler.LRScheduler):
+    def get_lr(self):
+        self.is_warm = self.last_epoch >= LATE
+        return self.base_lrs
 """
 _EXTRA = "loss = loss + q.mean() * "
 
@@ -321,7 +333,7 @@ OTHERS = {
     "pre-hook": _hook("self.layer.register_forward_pre_hook(lambda m, i: i[0] + 1)"),
     "tensor hook": _hook("self.layer.weight.register_hook(lambda g: g + 1)"),
     "backward hook": _hook(
-        "self.policy.head.register_full_backward_pre_hook(lambda m, g: (g[0] * -2,))"
+        "self.policy.register_full_backward_pre_hook(lambda m, g: (g[0] * -2,))"
     ),
     "hook's number": Piece(
         build="self.h@ = h = [1.0]\nself.layer.bias.register_hook(lambda g: g + h[0])",
@@ -337,7 +349,7 @@ OTHERS = {
     ),
     "frozen inside": Piece(
         loss="self.layer.weight.requires_grad_(False)\n"
-        "loss = loss + self.policy(batch.next_obs).square().mean()\n"
+        "loss = loss + self.layer(x + 1).square().mean()\n"
         "self.layer.weight.requires_grad_(True)"
     ),
     "new layer": Piece(
@@ -377,6 +389,32 @@ OTHERS = {
         build="self.target@, self.count@ = trainer.Target(self.policy), 0",
         step="self.count@ += 1\nif self.count@ % EARLY == 0:\n    self.target@.follow(1.0)",
         shown="self.count@",
+    ),
+    "new __dict__": Piece(
+        module="class Box@:\n    w = 1.0",
+        build="self.h@ = Box@()",
+        before=_between("self.h@.__dict__ = {'w': 2.0}", "self.h@.__dict__ = {}"),
+        loss=_EXTRA + "self.h@.w",
+    ),
+    "data changed in place": Piece(step="self.layer.bias.data *= 0.9"),
+    "stored slice": Piece(
+        build="self.n@, self.s@ = 0, slice(0)",
+        loss="self.n@ += 1\nself.s@ = slice(self.n@)",
+        shown="self.s@.stop",
+        compiles=False,
+    ),
+    "scheduler's flag": Piece(
+        module=_WARM_UP,
+        build="self.s@ = Warm@(optim.SGD([torch.zeros(1)]))",
+        loss="self.s@.step()\n" + _EXTRA + "self.s@.is_warm",
+        compiles=False,
+    ),
+    "scheduler's tensor": Piece(
+        build="self.t@ = t = torch.zeros(())\n"
+        "self.s@ = lr_scheduler.LambdaLR(optim.SGD([torch.zeros(1)]), lambda _: t.item())",
+        loss="self.t@.add_(1)\nself.s@.step()",
+        shown="1000 * self.s@.get_last_lr()[0]",
+        compiles=False,
     ),
     "import": Piece(loss="import statistics\n" + _EXTRA + "statistics.fmean([1, 2])"),
     "list of losses": Piece(
@@ -468,6 +506,8 @@ OTHERS = {
     "legacy constructor": _read("torch.FloatTensor([t]).mean()"),
     "index": _read("[0.5, 1.5][(t > 0.8).long()]"),
     "list index": _read("x[[(t > 0.8).long()], 0].sum().cos()"),
+    "list as an index": _read("x[:, 0].repeat(9)[list((t > 0.8).long().repeat(33))].mean().cos()"),
+    "keyword data": _read("torch.tensor(data=[t, t]).mean()"),
     "size": _read("torch.ones((t > 0.8).long() + 1).sum()"),
     "apply_": _read("t.clone().apply_(lambda v: v + 1)"),
     "mask": _read("x[x > 0].mean().nan_to_num()"),

@@ -31,8 +31,8 @@ class Generated(trainer.OffPolicy):
 {body}
 
     def build(self):
-        self.policy = self.make_policy("q")
-        self.layer = self.policy.head.streams[0][0]
+        self.policy = {policy}
+        self.layer = next(x for x in self.policy.modules() if isinstance(x, nn.Linear))
         self.trained = list(self.policy.parameters())
         self.register_buffer("marks", torch.zeros(()))
 {build}
@@ -46,7 +46,7 @@ class Generated(trainer.OffPolicy):
 
     def update(self, batch):
         (x,), out = batch.obs.values(), {{}}
-        q = self.policy(batch.obs).squeeze(2)
+        q = self.policy({input}).flatten(1)
         loss = (q - batch.reward[:, None]).square().mean()
 {loss}
         out["loss"] = loss
@@ -72,17 +72,19 @@ def generate(seed: int) -> Program:
     rng = random.Random(seed)
     may_fall_back = rng.random() < _SHARE_THAT_MAY_FALL_BACK
     pieces = _optimizer(rng)
-    wanted = len(pieces) + rng.randint(1, 3)
+    wanted = len(pieces) + rng.choice([1, 1, 1, 2, 2, 3])
     while len(pieces) < wanted:
         if rng.random() < 0.55:
             choices = [list(table) for table in (parts.HOLDERS, parts.USES, parts.CHANGES)]
             holder, use, change = map(rng.choice, choices)
             piece = number(holder, use, change, start=rng.choice(["1", "1.0", "0.5"]))
+            if not piece.compiles and piece.before and parts.CHANGES[change][2]:
+                continue  # Every call would be traced, and none replayed.
         else:
             piece = rng.choice(list(parts.OTHERS.values()))
         if piece.compiles or may_fall_back:
             pieces.append(piece)
-    return assemble(pieces, rng)
+    return assemble(pieces, rng, has_full_policy=rng.random() < 0.1)
 
 
 def descent_by_hand() -> Piece:
@@ -124,8 +126,11 @@ def number(holder_name: str, use_name: str, change_name: str, start: str = "1.0"
     )
 
 
-def assemble(pieces: list[Piece], rng: random.Random) -> Program:
-    """The pieces in one module, each with names and times of its own."""
+def assemble(pieces: list[Piece], rng: random.Random, has_full_policy: bool = False) -> Program:
+    """The pieces in one module, each with names and times of its own.
+
+    The policy is the trainer's, or else one linear layer, which is quicker to trace.
+    """
     sections: dict[str, list[str]] = {name: [] for name in [*_INDENTS, "shown"]}
     for suffix, piece in enumerate(pieces):
         early, late = rng.choice([2, 3, 5, 6, 7]), rng.choice([9, 10, 11, 13, 14])
@@ -135,12 +140,14 @@ def assemble(pieces: list[Piece], rng: random.Random) -> Program:
             texts.append(textwrap.indent(text.strip(), " " * _INDENTS.get(name, 0)))
     joined = {name: "\n".join(filter(None, texts)) for name, texts in sections.items()}
     joined["shown"] = ", ".join(sections["shown"])
+    joined["policy"] = 'self.make_policy("q")' if has_full_policy else "nn.Linear(3, 2)"
+    joined["input"] = "batch.obs" if has_full_policy else "x"
     return Program(_MODULE.format(**joined), all(piece.compiles for piece in pieces))
 
 
 def _optimizer(rng: random.Random) -> list[Piece]:
     """Three optimisers in ten are made anew in the middle of the run."""
-    kind = rng.choices(["by hand", "the trainer's", "torch's"], [5, 2, 3])[0]
+    kind = rng.choices(["by hand", "the trainer's", "torch's"], [6, 1, 3])[0]
     if kind == "by hand":
         return [descent_by_hand()]
     if kind == "the trainer's":

@@ -283,3 +283,11 @@ def test_an_idiom_of_torch_is_replayed(name):
         results.append([fn(X * call / 3) for call in range(1, 7)])
     np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-5)
     assert fn.replays >= 3
+
+
+def test_an_algorithm_that_a_user_puts_among_ours_is_watched():
+    names = {"__name__": "trainer.algorithms.mine", "WEIGHTS": {"loss": 1.0}}
+    fn = capture(eval("lambda x: x.sum() * WEIGHTS['loss']", names))
+    fn(X)
+    names["WEIGHTS"]["loss"] = 2.0
+    assert fn(X) == 20

@@ -14,7 +14,14 @@ _TRUSTED_PACKAGES = frozenset(
     _abc _bisect _collections _functools _heapq _operator _struct _warnings _weakref _weakrefset
     """.split()
 )
-_UNTRUSTED_MODULES = ("numpy.random", "numpy.ctypeslib")
+# Users edit the algorithms' files, and add their own beside them.
+_UNTRUSTED_MODULES = (
+    "numpy.random",
+    "numpy.ctypeslib",
+    "trainer.algorithms.",
+    "trainer.curiosity.",
+)
+_TRUSTED_AMONG_THEM = ("trainer.algorithms.core", "trainer.curiosity.base")
 _UNTRUSTED_FUNCTIONS = {
     "builtins": {"print", "input", "open", "eval", "exec", "globals", "breakpoint", "__import__"},
     "numpy": {"load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savez", "savetxt"},
@@ -32,7 +39,9 @@ def is_trusted(module: str | None, function: str = "") -> bool:
     package = package_of(module)
     if package.startswith("namedtuple_"):  # the constructor that `collections` generates
         return True
-    if package not in _TRUSTED_PACKAGES or str(module).startswith(_UNTRUSTED_MODULES):
+    if str(module).startswith(_UNTRUSTED_MODULES):
+        return str(module).startswith(_TRUSTED_AMONG_THEM)
+    if package not in _TRUSTED_PACKAGES:
         return False
     return function not in _UNTRUSTED_FUNCTIONS.get(package, ())
 

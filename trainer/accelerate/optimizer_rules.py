@@ -130,7 +130,7 @@ def _muon(group: Group, trained: Trained) -> Iterator[_Step]:
         yield _Step(group["lr"] * scale, (x.T if rows > columns else x).to(parameter.dtype))
 
 
-RULES: dict[type, Rule] = {
+RULES: dict[type[optim.Optimizer], Rule] = {
     optim.Adam: _adam,
     optim.AdamW: _adam,
     optim.RAdam: _radam,

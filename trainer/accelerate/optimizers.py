@@ -1,6 +1,7 @@
 """Records a step of one of torch's optimisers as an equal one, which can be replayed."""
 
 import contextlib
+import inspect
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class OptimizerSteps(contextlib.ExitStack):
             return
         if obstacle := _obstacle(optimizer, args, kwargs):
             self._observer.refuse(obstacle)
-        if obstacle or type(optimizer) not in RULES:
+        if obstacle or not _rule_of(optimizer):
             return
         tensors = _changed_by_step(optimizer)  # reading them has them watched
         self._tensors.optimizer_state.update(map(id, leaves(list(optimizer.state.values()))))
@@ -61,6 +62,7 @@ class OptimizerSteps(contextlib.ExitStack):
             self._observer.note_setup("an optimiser takes its first step")
             self._observer.missed_calls = True
             return
+        rule = _rule_of(optimizer)
         with torch.no_grad():
             results = [tensor.clone() for tensor, _ in before]
             for tensor, content in before:
@@ -69,7 +71,7 @@ class OptimizerSteps(contextlib.ExitStack):
             with untraced():
                 for group in optimizer.param_groups:
                     if trained := _trained(optimizer, group):
-                        take_step(RULES[type(optimizer)], group, trained)
+                        take_step(rule, group, trained)
             with self._observer.paused():
                 for (tensor, content), result in zip(before, results, strict=True):
                     allowed = _TOLERANCE * (result - content).norm() + _ROUNDING * result.norm()
@@ -77,6 +79,12 @@ class OptimizerSteps(contextlib.ExitStack):
                         name = type(optimizer).__name__
                         self._observer.refuse(f"this version of {name} takes an unknown step")
                     tensor.copy_(result)
+
+
+def _rule_of(optimizer: optim.Optimizer) -> Any:
+    """The rule for its `step`, which a subclass may inherit, or None."""
+    step = inspect.unwrap(type(optimizer).step)
+    return next((rule for cls, rule in RULES.items() if inspect.unwrap(cls.step) is step), None)
 
 
 def _trained(optimizer: optim.Optimizer, group: Group) -> Trained:
@@ -98,7 +106,7 @@ def _obstacle(optimizer: Any, args: Any, kwargs: Any) -> str | None:
     bases = [cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("torch.optim.")]
     if bases == [optim.Optimizer]:
         return None
-    if type(optimizer) not in RULES:
+    if not _rule_of(optimizer):
         names = ", ".join(cls.__name__ for cls in RULES)
         return f"{name}.step() is not compiled (use one of torch's {names})"
     if any(x is not None for x in (*args[1:], *kwargs.values())):

@@ -56,17 +56,28 @@ def call_with_scalars(
             is_input = result.dtype in _TYPES
             return result.fill_(scalar(number, result.dtype) if is_input else pinned(number))
     elif name in _ARITHMETIC and not _has_a_cheap_exponent(name, args):
-        args, kwargs = _with_scalars(name, list(args), dict(kwargs), scalar)
+        args, kwargs = _with_scalars(func, name, list(args), dict(kwargs), scalar)
+    elif name == "broadcast_tensors":  # A distribution has taken a symbol for a tensor.
+        like = next((x for x in args if isinstance(x, Tensor)), None)
+        options = {} if like is None else {"dtype": like.dtype, "device": like.device}
+        args = tuple(
+            call_with_scalars(torch.tensor, "tensor", (x,), options, new_scalar)
+            if is_number(x)
+            else x
+            for x in args
+        )
     elif name == "setitem" and type(value_of(args[2])) in (int, float) and args[0].dtype in _TYPES:
         args = (*args[:2], scalar(args[2], args[0].dtype))
     return func(*pinned(args), **pinned(kwargs))
 
 
 def _with_scalars(
-    name: str, args: list[Any], kwargs: dict[str, Any], scalar: Callable[..., Tensor]
+    func: Any, name: str, args: list[Any], kwargs: dict[str, Any], scalar: Callable[..., Tensor]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    operands = args[1:] if name == "where" else args
-    tensors = [x for x in (*operands, *kwargs.values()) if isinstance(x, Tensor)]
+    operands = [*args, *(x for key, x in kwargs.items() if key != "condition")]
+    if name == "where" and "condition" not in kwargs:
+        del operands[0 if func is torch.where else 1]
+    tensors = [x for x in operands if isinstance(x, Tensor)]
 
     def converted(operand: Any) -> Any:
         if not is_number(operand):

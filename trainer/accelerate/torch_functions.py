@@ -39,7 +39,9 @@ _CONVERSIONS = {
 }
 _ADDRESS_READERS = ("data_ptr", "untyped_storage")  # the trainer's own only compare addresses
 _TAKE_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
-_DIFFERENTIATING: dict[Any, str] = {
+# Functions that are followed inside: for hooks and custom backward methods, or for a number.
+_FOLLOWED: dict[Any, str] = {
+    torch.nn.functional.gumbel_softmax: "gumbel_softmax",
     Tensor.backward: "backward",
     torch.autograd.backward: "backward",
     torch.autograd.grad: "autograd.grad",
@@ -62,9 +64,9 @@ class TorchFunctions(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self._observer.is_on:
             return func(*args, **kwargs)
-        if func in _DIFFERENTIATING:
-            self._note_uses(leaves((args, kwargs)), _DIFFERENTIATING[func])
-            with self:  # hooks, and the backward methods of custom functions, are user code
+        if func in _FOLLOWED:
+            self._note_uses(leaves((args, kwargs)), _FOLLOWED[func])
+            with self:
                 return redispatch_function(func, types, args, kwargs)
         if isinstance(func, FunctionType):  # It may call the user's code, as a loss's callback.
             return self._call(func, args, kwargs)
@@ -85,9 +87,15 @@ class TorchFunctions(TorchFunctionMode):
         given = leaves((args, kwargs))
         self._note_uses(given, name)
 
-        if name in _READERS or _reads_an_argument(name, args) or _hands_out_an_address(name):
+        if (
+            name in _READERS
+            or _reads_an_argument(name, args, kwargs)
+            or _hands_out_an_address(name)
+        ):
             self._observer.refuse(READS_A_VALUE.format(_CONVERSIONS.get(name, f".{name}()")))
         elif is_assignment and name == "data":
+            if _is_same_view(*args):
+                return None
             self._observer.refuse("it assigns to a tensor's .data (use .copy_() instead)")
         elif name == "one_hot":
             func = _one_hot
@@ -96,17 +104,18 @@ class TorchFunctions(TorchFunctionMode):
         return call_with_scalars(func, name, args, kwargs, self._new_scalar)
 
 
-def _reads_an_argument(name: str, args: Any) -> bool:
+def _reads_an_argument(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether torch takes numbers out of a tensor here, with no aten call to show it."""
     if name in _READ_BY_POSITION:
         position = _READ_BY_POSITION[name]
         return len(args) > position and isinstance(args[position], Tensor)
     if name in _TAKE_LISTS:
-        lists = [x for x in args if isinstance(x, list | tuple)]
-    elif name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
-        lists = [x for x in args[1] if isinstance(x, list | tuple)]
+        candidates = [*args, *kwargs.values()]
+    elif name in ("__getitem__", "__setitem__"):
+        candidates = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
     else:
         return False
+    lists = [x for x in candidates if isinstance(x, list | tuple)]
     return any(isinstance(x, Tensor) for x in leaves(lists))
 
 
@@ -116,7 +125,13 @@ def _hands_out_an_address(name: str) -> bool:
     return package_of(module_of(sys._getframe(3))) != "trainer"
 
 
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    """As after `x.data *= 2`, which assigns to `.data` what it got from there."""
+    first, second = ((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (a, b))
+    return first == second
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     """Torch's own reads the indices in Python, to check their range. A scatter checks it too."""
-    classes = int(tensor.max()) + 1 if num_classes < 0 else num_classes
-    return tensor.new_zeros(*tensor.shape, classes).scatter_(-1, tensor[..., None], 1)
+    classes = int(input.max()) + 1 if num_classes < 0 else num_classes
+    return input.new_zeros(*input.shape, classes).scatter(-1, input[..., None], 1)

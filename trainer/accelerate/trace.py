@@ -68,6 +68,7 @@ class Trace:
         if not self.observer.obstacle:
             with self.observer.taking_notes():
                 self._spy.refuse_unseen_changes()
+                self.schedulers.refuse_other_state()
                 self._tracer.guard_classes()
                 self._guard_modes(modes)
                 self.names = self.tensors.finish(self.recording, self.ran_users_code)
@@ -77,7 +78,7 @@ class Trace:
     @property
     def ran_users_code(self) -> bool:
         """Whether any code ran but that of torch, the trainer and other trusted libraries."""
-        return bool(self._tracer.lines)
+        return self._tracer.ran_users_code
 
     def undo(self) -> None:
         """Put Python's state, tensors and the generator back as the run found them."""

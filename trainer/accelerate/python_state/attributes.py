@@ -37,6 +37,7 @@ class AttributeSpy:
         self._state = state
         self._observer = observer
         self._found: dict[int, tuple[Any, str, dict[str, Any]]] = {}  # instance, path, attributes
+        self._dicts: dict[int, dict[str, Any]] = {}  # of which `_found` has copies
         self._replaced: dict[type, dict[str, Any]] = {}
         self._is_bypassed = False
         self._owners: dict[tuple[type, str], type | None] = {}  # the bases that define names
@@ -51,7 +52,11 @@ class AttributeSpy:
             kind = self._state.script.constant(type(instance))
             self._state.script.require(f"type({name}) is {kind}", f"the class of `{path}`")
             self._state.reach(type(instance), type(instance).__name__)
+            if type(instance).__dictoffset__:  # pydantic gives it a new dict at each assignment
+                reading = f"{self._state.script.constant(_attributes)}({name})"
+                self._state.script.require_same(reading, _attributes(instance), f"`{path}`")
         self._found[id(instance)] = instance, path, dict(_attributes(instance))
+        self._dicts[id(instance)] = _attributes(instance)
         if type(instance) not in self._replaced:
             self._replace_methods(type(instance))
         if self._is_bypassed:
@@ -85,6 +90,8 @@ class AttributeSpy:
         """Those made past the spy, as by `object.__setattr__`."""
         for instance, path, before in self._found.values():
             now = _attributes(instance)
+            if now and now is not self._dicts[id(instance)]:
+                self._observer.refuse(f"it replaces all the attributes of `{path}`", "")
             for name in before.keys() | now.keys():
                 is_same = before.get(name, ABSENT) is now.get(name, ABSENT)
                 if not is_same and not self._state.is_watched(now, name):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from trainer.accelerate.libraries import is_standard, is_trusted
+from trainer.accelerate.libraries import is_standard, is_trusted, package_of
 from trainer.accelerate.observer import Observer
 from trainer.accelerate.python_state.attributes import SPIED_METHODS, AttributeSpy
 from trainer.accelerate.python_state.places import ClassAttribute, Field, Place, class_dict
@@ -57,6 +57,7 @@ class CodeTracer:
 
     def __init__(self, state: PythonState, spy: AttributeSpy, observer: Observer) -> None:
         self.lines: list[tuple[types.CodeType, int]] = []  # all that ran, in order
+        self.ran_users_code = False  # any that is followed, other than the trainer's own
         self._state = state
         self._spy = spy
         self._observer = observer
@@ -124,6 +125,7 @@ class CodeTracer:
             is_for_user = _is_followed(frame.f_back) or frame.f_code in self._functions
             if is_standard(module) and not is_for_user:
                 return None
+            self.ran_users_code |= package_of(module) != "trainer"
             self._enter(frame)
         return self._follow
 

@@ -20,7 +20,6 @@ from trainer.accelerate.python_state.values import is_plain
 _WITHOUT_STATE = (
     enum.Enum,
     range,
-    slice,
     re.Pattern,
     operator.itemgetter,
     operator.attrgetter,
@@ -82,7 +81,8 @@ def is_constant(value: Any) -> bool:
     if is_plain(value) or kind is object or issubclass(kind, _WITHOUT_STATE):
         return True
     if issubclass(kind, types.ModuleType):
-        return package_of(vars(value).get("__name__")) in ("torch", "trainer")
+        name = vars(value).get("__name__")
+        return package_of(name) in ("torch", "trainer") and is_trusted(name)
     if issubclass(kind, type):
         return is_trusted(value.__module__)
     if is_python_class(kind) or kind is types.FunctionType or issubclass(kind, _SCRIPTED):
@@ -137,6 +137,8 @@ def wrapped_by(value: Any) -> dict[str, Any]:
         return {"": value.func, ".args": value.args, ".keywords": value.keywords}
     if issubclass(kind, weakref.ref):
         return {"()": value()}
+    if kind is slice:
+        return {".start": value.start, ".stop": value.stop, ".step": value.step}
     if kind in _VIEWS:
         return {"": gc.get_referents(value)[0]}
     return {}

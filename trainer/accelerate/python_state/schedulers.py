@@ -6,10 +6,14 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
+from torch.overrides import TorchFunctionMode
 
-from trainer.accelerate.observer import Observer
+from trainer.accelerate.libraries import is_trusted
+from trainer.accelerate.observer import Observer, user_line
 from trainer.accelerate.python_state.attributes import AttributeSpy
-from trainer.accelerate.python_state.state import PythonState
+from trainer.accelerate.python_state.state import PythonState, holds_numbers
+
+_ADVICE = "step the scheduler after the call"
 
 Contents = list[tuple[dict[str, Any], dict[str, Any]]]  # dicts, each with a copy of its items
 
@@ -29,6 +33,7 @@ class SchedulerSteps:
         self._observer = observer
         self._earlier = iter(earlier)
         self._found: list[Contents] = []
+        self._stepped: list[tuple[LRScheduler, str]] = []  # each with the user's line
         spy.substituted, spy.substitute = (LRScheduler,), self._substitute
 
     def undo(self) -> None:
@@ -36,29 +41,53 @@ class SchedulerSteps:
         for contents in reversed(self._found):
             _restore(contents)
 
+    def refuse_other_state(self) -> None:
+        """A replay reads numbers anew after a step. Nothing else that a step may change can be."""
+        for scheduler, line in self._stepped:
+            if is_trusted(type(scheduler).__module__):
+                continue
+            for name, value in vars(scheduler).items():
+                is_read = name != "optimizer" and self._state.is_watched(vars(scheduler), name)
+                if is_read and not holds_numbers(value):
+                    self._observer.refuse(f"it reads its scheduler's `{name}` ({_ADVICE})", line)
+
     def _substitute(self, scheduler: LRScheduler, name: str) -> Callable[..., Any] | None:
         return functools.partial(self._step, scheduler) if name == "step" else None
 
-    def _step(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+    def _step(self, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> Any:
         with self._observer.paused():
             step, groups = scheduler.step, scheduler.optimizer.param_groups
-            uses_tensors = any(isinstance(group["lr"], Tensor) for group in groups)
-        if args or kwargs or uses_tensors:
-            step(*args, **kwargs)  # It is then followed like any other code.
-            return
+            has_tensors = any(isinstance(group["lr"], Tensor) for group in groups)
+        if args or kwargs or has_tensors:
+            return step(*args, **kwargs)  # It is then followed like any other code.
         _ = scheduler.optimizer.param_groups  # to have them watched
         with self._observer.paused():
-            holders = [*groups, *map(vars, _with_parts(scheduler))]
-            with self._state.true_values(changed=holders):
+            parts, result = list(_with_parts(scheduler)), None
+            holders = [*groups, *map(vars, parts)]
+            with self._state.true_values(changed=holders), _TensorUse() as use:
                 self._found.append(_copied(holders))
                 if earlier := next(self._earlier, None):
                     _restore(earlier)
                 else:
-                    step()
+                    result = step()
                 self.results.append(_copied(holders))
                 self._state.script.act(f"{self._state.script.constant(scheduler)}.step()")
-            for part in _with_parts(scheduler):
+            for part in parts:
                 self._spy.forgive(part)
+            self._stepped += [(part, user_line()) for part in parts]
+            if use.is_seen or result is not None:
+                self._observer.refuse(f"its scheduler uses a tensor or returns a value ({_ADVICE})")
+        return result
+
+
+class _TensorUse(TorchFunctionMode):
+    """Notes any use of a tensor. A replay steps a scheduler before it changes any."""
+
+    is_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_seen = True
+        return func(*args, **(kwargs or {}))
 
 
 def _with_parts(scheduler: LRScheduler) -> Iterator[LRScheduler]:

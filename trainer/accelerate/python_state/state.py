@@ -86,7 +86,7 @@ class PythonState:
             return known
         self._places[id(place.holder), place.key] = self.remember(place)
         place.line = place.line or user_line()
-        if id(place.holder) in self._late and _holds_numbers(place.value):
+        if id(place.holder) in self._late and holds_numbers(place.value):
             self._read_late(place)
         else:
             self._guard(place, is_read)
@@ -166,7 +166,7 @@ class PythonState:
         self._late.update(map(id, changed))
         late = {id(holder) for holder in changed}
         for place in list(self._places.values()):
-            if id(place.holder) in late and _holds_numbers(place.get()):
+            if id(place.holder) in late and holds_numbers(place.get()):
                 place.value = place.stand_in = place.get()
                 self._read_late(place)
             elif place is self._places[id(place.holder), place.key]:
@@ -370,7 +370,7 @@ def _subject(place: Place) -> str:
     return f"`{place.path}`"
 
 
-def _holds_numbers(value: Any) -> bool:
+def holds_numbers(value: Any) -> bool:
     """Whether it is a number, or a list or tuple of numbers."""
     return is_number(value) or (type(value) in (list, tuple) and all(map(is_number, value)))
 

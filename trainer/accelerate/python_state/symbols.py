@@ -58,7 +58,9 @@ class Symbol:
         return self.__array_function__(getattr(ufunc, method), (), operands, options)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return func(*pinned(args), **pinned(kwargs)) if kwargs else apply(func, *args)
+        if kwargs:
+            return func(*pinned(args), **pinned(kwargs))
+        return apply(func, *(tuple(x) if type(x) is list else x for x in args))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,7 +95,7 @@ def apply(fn: Callable[..., Any], *operands: Any) -> Any:
     symbols = [x for x in operands if type(x) is Symbol]
     if not symbols or not symbols[0]._observer.is_on:
         return fn(*map(value_of, operands))
-    if not all(type(x) is Symbol or is_plain(x) for x in operands):
+    if not all(type(x) is Symbol or _is_frozen(x) for x in operands):
         return fn(*pinned(operands))
     try:
         value = fn(*map(value_of, operands))
@@ -144,6 +146,11 @@ BUILT_INS: dict[str, Any] = {
     "int": _Conversion("int", (int,), {}),
     "type": lambda x, *rest: type(value_of(x), *rest),
 }
+
+
+def _is_frozen(x: Any) -> bool:
+    """Whether it is plain, or a tuple of plain values such as `np.interp` takes."""
+    return all(map(is_plain, x)) if type(x) is tuple else is_plain(x)
 
 
 def _pin(x: Any) -> Any:
