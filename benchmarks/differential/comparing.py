@@ -101,6 +101,8 @@ def _differences(found: Any, expected: Any, path: str) -> Iterator[str]:
     elif isinstance(expected, torch.Tensor):
         yield from _differences(found.detach().numpy(), expected.detach().numpy(), path)
     elif isinstance(expected, float | np.ndarray | np.floating):
+        if np.array_equal(found, expected):
+            return
         scale = np.abs(expected).max(initial=1)
         is_close = np.shape(found) == np.shape(expected) and np.allclose(
             found, expected, rtol=0, atol=2e-4 * scale, equal_nan=True

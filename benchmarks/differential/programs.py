@@ -147,7 +147,7 @@ def assemble(pieces: list[Piece], rng: random.Random, has_full_policy: bool = Fa
 
 def _optimizer(rng: random.Random) -> list[Piece]:
     """Three optimisers in ten are made anew in the middle of the run."""
-    kind = rng.choices(["by hand", "the trainer's", "torch's"], [6, 1, 3])[0]
+    kind = rng.choices(["by hand", "the trainer's", "torch's"], [78, 7, 15])[0]
     if kind == "by hand":
         return [descent_by_hand()]
     if kind == "the trainer's":
