@@ -1,5 +1,6 @@
 """The arguments of a captured function: the data that a replay takes, and what selects a replay."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,24 +9,35 @@ from torch import Tensor
 
 from trainer.accelerate.nests import leaves, map_nest
 
+_SEQUENCES = (tuple, list)
 
-def split(nest: Any, data: list[Any]) -> Any:
-    """Move a nest's arrays, tensors and floats into `data`, and describe the rest, hashably."""
-    kind = type(nest)
-    if kind is np.ndarray or isinstance(nest, np.ndarray):
-        data.append(nest)
-        return nest.shape, nest.dtype
-    if isinstance(nest, tuple | list):
-        return kind, *[split(item, data) for item in nest]
-    if isinstance(nest, dict):
-        return *nest, *[split(item, data) for item in nest.values()]
-    if isinstance(nest, float):
-        data.append(nest)
-        return float
-    if isinstance(nest, Tensor):
-        data.append(array := nest.detach().numpy() if nest.is_cpu else nest.detach())
-        return array.shape, array.dtype
-    return kind, id(nest) if kind.__hash__ is None else nest
+
+def split(items: Iterable[Any], data: list[Any]) -> tuple[Any, ...]:
+    """Move the arrays, tensors and floats of some nests into `data`, and describe the rest.
+
+    The description is hashable. This runs before every replay, so the usual kinds come first.
+    """
+    key: list[Any] = []
+    for item in items:
+        if isinstance(item, np.ndarray):
+            data.append(item)
+            key.append((item.shape, item.dtype))
+        elif item is None:
+            key.append(None)
+        elif isinstance(item, dict):
+            key.append((dict, tuple(item), split(item.values(), data) if item else ()))
+        elif isinstance(item, _SEQUENCES):
+            key.append((type(item), split(item, data)))
+        elif isinstance(item, float):
+            data.append(item)
+            key.append(float)
+        elif isinstance(item, int) or not isinstance(item, Tensor):  # The second test is slow.
+            key.append((type(item), id(item) if type(item).__hash__ is None else item))
+        else:
+            array = item.detach().numpy() if item.is_cpu else item.detach()
+            data.append(array)
+            key.append((array.shape, array.dtype))
+    return tuple(key)
 
 
 def as_tensors(nest: Any, device: str) -> Any:
