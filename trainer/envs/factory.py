@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
@@ -16,48 +15,10 @@ from trainer.config import registry
 from trainer.config.imports import import_module
 from trainer.config.setting_types import Reference, convert
 from trainer.envs import doom, suites
+from trainer.envs.taps import RawEpisode
 from trainer.errors import ConfigError, suggestion
 
 Wrapper = tuple[Callable[..., Any], dict[str, Any]]
-
-
-class RawEpisode(gym.Wrapper):
-    """The wrapper under the user's, which counts the environment's own reward and steps.
-
-    It hands the others copies of observations: an environment that reuses its array would otherwise
-    fill a frame stack with one frame.
-    """
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        self.reward = 0.0
-        self.length = 0
-        self.resets = 0
-
-    def reset(self, **kwargs: Any) -> Any:
-        self.reward = 0.0
-        self.length = 0
-        self.resets += 1
-        return _with_own_observation(self.env.reset(**kwargs))
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self.reward += as_reward(result[1])
-        self.length += 1
-        return _with_own_observation(result)
-
-
-def _with_own_observation(result: Any) -> Any:
-    if not isinstance(result, tuple):
-        return result
-    obs = result[0]
-    own = obs.copy() if type(obs) is np.ndarray else _own_copy(obs)
-    return own, *result[1:]
-
-
-def as_reward(reward: Any) -> float:
-    """A number, a NumPy scalar, or an array or tensor of one element, as a float."""
-    return float(reward.item() if hasattr(reward, "item") else reward)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +114,7 @@ class EnvFactory:
         return {name: _own_copy(value) for name, value in self.kwargs.items()} | number
 
     def build(self, index: int) -> tuple[Any, RawEpisode | None]:
-        """The wrapped environment, and its innermost wrapper if it has any."""
+        """The wrapped environment, and if it has wrappers, the count of its own episode."""
         kwargs = self.arguments(index)
         with suites.explaining_missing_extras():
             if isinstance(self.source, Registration):
@@ -162,13 +123,20 @@ class EnvFactory:
                 env = gym.make(self.source.id, **{"disable_env_checker": True, **kwargs})
             else:
                 env = self.source(**kwargs)
-            _check_is_environment(env, self.name)
-            env = doom.OwnFolder(env) if doom.is_doom(env) else env
             raw = RawEpisode(env) if self.wrappers else None
-            env = raw or env
             for wrapper, arguments in self.wrappers:
-                env = wrapper(env, **arguments)
-        return env, raw
+                env = self._wrapped(env, wrapper, arguments)
+            _check_is_environment(env, f"{self.name} in its wrappers" if raw else self.name)
+        return doom.OwnFolder(env) if doom.is_doom(env) else env, raw
+
+    def _wrapped(self, env: Any, wrapper: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """What is not yet an environment may be wrapped, since the wrapper may make it one."""
+        try:
+            return wrapper(env, **arguments)
+        except (TypeError, AssertionError) as error:
+            if "`gymnasium.Env`" in str(error):  # Gymnasium's refusal, which says less than ours
+                _check_is_environment(env, self.name)
+            raise
 
 
 def _own_copy(value: Any) -> Any:

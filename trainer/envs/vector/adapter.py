@@ -21,6 +21,7 @@ from trainer.envs.spec import (
     as_mask,
     pick_leaf,
 )
+from trainer.envs.taps import RawRewards
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError
@@ -28,15 +29,6 @@ from trainer.errors import ConfigError
 from trainer.system.seeds import derive_seed
 
 Mode = gym.vector.AutoresetMode
-
-
-class _RawRewards(gym.vector.VectorWrapper):
-    """The innermost wrapper, which keeps a step's rewards from before the user's wrappers."""
-
-    def step(self, actions: Any) -> Any:
-        result = self.env.step(actions)
-        self.last = np.array(result[1], np.float64).ravel()
-        return result
 
 
 class VectorAdapter(VecEnv):
@@ -73,7 +65,7 @@ class VectorAdapter(VecEnv):
             if not finite.all():
                 row = finite.argmin()
                 raise BadOutputError(f"environment {row}'s reward is {buffers.reward[row]}")
-            self._totals[:, 0] += self._raw.last
+            self._totals[:, 0] += self._raw.take(buffers.reward)
             self._totals[:, 1] += 1
             self._totals[skipped] = 0
             ended = buffers.terminated | buffers.truncated
@@ -116,10 +108,12 @@ class VectorAdapter(VecEnv):
         return state
 
     def own_states(self) -> list[Any]:
-        return self._layers.states()
+        with self._raw.lifted():
+            return self._layers.states()
 
     def load_own_states(self, states: list[Any]) -> None:
-        self._layers.load_states(states)
+        with self._raw.lifted():
+            self._layers.load_states(states)
 
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         self._seed = state["envs"][0]["seed"]
@@ -138,6 +132,7 @@ class VectorAdapter(VecEnv):
 
     def close(self) -> None:
         if self._env is not None:
+            self._raw.remove()
             self._env.close()
             self._env = None
 
@@ -164,8 +159,8 @@ class VectorAdapter(VecEnv):
         return env
 
     def _wrap(self, env: Any) -> Any:
-        self._raw = _RawRewards(env)
-        return self._raw
+        self._raw = RawRewards(env)
+        return env
 
     def _reset(self, seed: int) -> Obs:
         env = self._env = self._env or self._make()

@@ -1,6 +1,5 @@
 """Neighbouring environments that one thread or process steps in turn."""
 
-import contextlib
 import random
 import traceback
 from collections.abc import Callable
@@ -133,8 +132,7 @@ class Group:
         while self.slots:
             slot = self.slots.pop()
             try:
-                with contextlib.suppress(AttributeError):
-                    slot.env.close()
+                slot.close()
             except Exception as error:  # it must not hide an earlier error, or stop the others
                 logging.warning("Environment %d failed to close: %r", slot.index, error)
 

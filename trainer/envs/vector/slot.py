@@ -1,5 +1,6 @@
 """One environment at its row of the buffers: seeding, autoreset, episode totals and restoring."""
 
+import contextlib
 import inspect
 import math
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.envs import suites
-from trainer.envs.factory import OLD_GYM_ADVICE, EnvFactory, as_reward
+from trainer.envs.factory import OLD_GYM_ADVICE, EnvFactory
 from trainer.envs.info_keys import read_number
 from trainer.envs.journal import MAX_REPLAY_STEPS, Journal
 from trainer.envs.layers import Layers
@@ -21,6 +22,7 @@ from trainer.envs.spec import (
     as_mask,
     pick_leaf,
 )
+from trainer.envs.taps import as_reward
 from trainer.envs.vector.base import Episode
 from trainer.envs.vector.buffers import Buffers
 from trainer.envs.wrappers import is_frame_stack
@@ -188,8 +190,8 @@ class Slot:
             self._info_totals[key] = self._info_totals.get(key, 0.0) + value
 
     def _totals(self) -> tuple[float, int]:
-        """The episode's reward and length so far, from under any wrappers."""
-        if self._raw is None:
+        """The episode's reward and length so far, from under any wrappers if it can be."""
+        if self._raw is None or not self._raw.is_counted:
             return self._reward, self.length
         return self._raw.reward, self._raw.length
 
@@ -218,7 +220,7 @@ class Slot:
     def _reset(self) -> tuple[Any, Any]:
         """Reset the environment with its episode's seed, and return the observation and info."""
         seed = derive_seed(self._seed, self.index, self.episode)
-        own_state = self._layers.states()
+        own_state = self.own_state()
         resets_before = self._raw.resets if self._raw else 0
         self._reward = 0.0
         self.length = 0
@@ -232,7 +234,7 @@ class Slot:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ConfigError(f"{self._name}.reset returns no info dict. {OLD_GYM_ADVICE}")
         # A wrapper may end an episode, at a lost life say, and let the game underneath go on.
-        self._game_goes_on = self._raw is not None and self._raw.resets == resets_before
+        self._game_goes_on = self._raw is not None and 0 < resets_before == self._raw.resets
         if not self._game_goes_on:
             self.journal.clear()
             self._info_totals = {}
@@ -286,7 +288,17 @@ class Slot:
         return self._layers.find(name)
 
     def own_state(self) -> list[Any]:
-        return self._layers.states()
+        if not self._layers.stateful:
+            return []
+        with self._raw.lifted() if self._raw else contextlib.nullcontext():
+            return self._layers.states()
 
     def load_own_state(self, states: list[Any]) -> None:
-        self._layers.load_states(states)
+        with self._raw.lifted() if self._raw else contextlib.nullcontext():
+            self._layers.load_states(states)
+
+    def close(self) -> None:
+        if self._raw:  # The object may be the user's own, and outlive the run.
+            self._raw.remove()
+        with contextlib.suppress(AttributeError):
+            self.env.close()
