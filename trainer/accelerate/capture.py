@@ -90,7 +90,7 @@ class Captured:
         variants = self._variants.get(())
         if not variants or (variant := variants[0]).ran_users_code or variant.has_actions:
             return self()
-        if variant.calls + 1 == variant.next_check or self._failures[()]:
+        if variant.calls + 1 == variant.next_check or () in self._failures:
             return self()
         self.replays += 1
         return variant.finish(())

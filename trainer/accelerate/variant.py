@@ -12,7 +12,7 @@ from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.replay import compiled_replay, cuda_replay
 from trainer.accelerate.trace import Arguments, Trace
 
-_LONGEST_UNCHECKED = 16_384  # calls
+_LONGEST_UNCHECKED = 65_536  # calls
 
 
 class Variant:
