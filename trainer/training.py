@@ -22,6 +22,7 @@ from trainer.run.stored_config import effective_config
 from trainer.run.terminal import Terminal
 from trainer.run.trained_policy import TrainedPolicy
 from trainer.system.progress import say
+from trainer.system.shortages import explaining_shortages
 from trainer.system.signals import StopRequested, StopSignal
 
 _Parameters = ParamSpec("_Parameters")
@@ -149,7 +150,7 @@ class Run:
     def save(self) -> None:
         """Write a checkpoint, if the run has moved or its algorithm was changed since the last."""
         self._require_usable("be saved")
-        with self._run.process_state:
+        with self._run.process_state, explaining_shortages():
             self._folder.save(self._run)
 
     def close(self) -> None:
@@ -187,7 +188,7 @@ class Run:
     def _training(self) -> Iterator[StopSignal]:
         """What surrounds any epochs: the run's own generators, and the handling of signals."""
         run = self._run
-        with run.process_state:
+        with run.process_state, explaining_shortages():
             # An error may leave half an update behind, which must be neither saved nor continued.
             self._trouble = "stopped with an error"
             self._terminal.start()
@@ -211,7 +212,7 @@ class Run:
         load_if_finished: bool,
         when_built: Callable[[], object] = lambda: None,
     ) -> None:
-        with contextlib.ExitStack() as resources:
+        with explaining_shortages(), contextlib.ExitStack() as resources:
             folder = resources.enter_context(contextlib.closing(RunFolder(settings)))
             if folder.holds_a_run:  # Refuse before building. A new folder is made only afterwards.
                 folder.lock()

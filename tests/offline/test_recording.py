@@ -195,6 +195,30 @@ def test_falling_back_to_an_older_checkpoint_takes_the_dataset_back(whole, tmp_p
     assert plain(tmp_path) == whole
 
 
+def test_a_copy_of_a_run_never_touches_the_originals_dataset(whole, tmp_path):
+    train(tmp_path, n_epochs=1)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy/run")
+    for epochs in (1, 3):  # The original has stood still, and then gone on.
+        train(tmp_path, n_epochs=epochs)
+        before = contents(tmp_path)
+        with pytest.raises(trainer.ConfigError, match="is a copy of that run"):
+            train(tmp_path / "copy", trajectory_dump_dir=tmp_path / "dump", n_epochs=2)
+        assert contents(tmp_path) == before
+
+    shutil.rmtree(tmp_path / "run")
+    with pytest.raises(trainer.ConfigError, match="knows only"):
+        train(tmp_path / "copy", trajectory_dump_dir=tmp_path / "dump", n_epochs=2)
+    train(tmp_path / "copy")
+    assert plain(tmp_path) == whole and plain(tmp_path / "copy")[-1] == whole[-1]
+
+
+def test_a_run_that_has_moved_goes_on_recording(whole, tmp_path):
+    train(tmp_path / "old", trajectory_dump_dir=tmp_path / "dump", n_epochs=1)
+    (tmp_path / "old/run").rename(tmp_path / "run")
+    train(tmp_path)
+    assert plain(tmp_path) == whole
+
+
 def test_an_abandoned_episode_ends_as_truncated(whole, tmp_path):
     train(tmp_path, n_epochs=1)
     done = len(plain(tmp_path))

@@ -13,6 +13,7 @@ from absl import app, flags, logging
 from trainer.commands.flag_table import COMMANDS, FLAGS
 from trainer.errors import ConfigError, RunError, suggestion
 from trainer.system.progress import PlainLines
+from trainer.system.shortages import explaining_shortages
 
 _USING_ENVS = ("train", "check", "evaluate")  # the commands that start environments themselves
 _WITHOUT_WORKERS = ("DummyVecEnv", "ThreadedVecEnv", "RayVecEnv")
@@ -45,11 +46,7 @@ def _main(words: list[str]) -> int:
     _set_up_logging()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        if command in _USING_ENVS and flags.FLAGS.vec_env_class not in _WITHOUT_WORKERS:
-            from trainer.envs.vector.processes import warm_up
-
-            warm_up()
-        importlib.import_module(f"trainer.commands.{command}").main(flags.FLAGS, *stray)
+        _perform(command, stray)
     except ConfigError as error:
         _refuse(error.message)
     except RunError as error:
@@ -58,6 +55,15 @@ def _main(words: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+@explaining_shortages()
+def _perform(command: str, words: list[str]) -> None:
+    if command in _USING_ENVS and flags.FLAGS.vec_env_class not in _WITHOUT_WORKERS:
+        from trainer.envs.vector.processes import warm_up
+
+        warm_up()
+    importlib.import_module(f"trainer.commands.{command}").main(flags.FLAGS, *words)
 
 
 def _check_words(command: str, stray: list[str]) -> None:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from trainer.config.setting_types import Count, CountOrZero, checked
-from trainer.envs.wrappers import FrameStack
+from trainer.envs.wrappers import FrameCount, FrameStack, ScreenSize
 from trainer.errors import ConfigError
 
 
@@ -33,8 +33,8 @@ class Atari(gym.Wrapper):
         env: Any,
         noop_max: CountOrZero = 30,
         frame_skip: Count = 4,
-        frame_stack: Count = 4,
-        screen_size: Count = 84,
+        frame_stack: FrameCount = 4,
+        screen_size: ScreenSize = 84,
         terminal_on_life_loss: bool = True,
         clip_reward: bool = True,
     ) -> None:

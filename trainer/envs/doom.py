@@ -10,7 +10,8 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from trainer.config.setting_types import Count, checked
+from trainer.config.setting_types import checked
+from trainer.envs.wrappers import FrameCount, ScreenSize
 from trainer.errors import ConfigError
 
 _WORKING_FOLDER = threading.Lock()
@@ -24,7 +25,7 @@ def is_doom(env: Any) -> bool:
 
 @gin.configurable(module="trainer", denylist=["env"])
 @checked
-def Doom(env: Any, screen_size: Count = 84, frame_stack: Count = 4) -> gym.Env:
+def Doom(env: Any, screen_size: ScreenSize = 84, frame_stack: FrameCount = 4) -> gym.Env:
     """The wrapper that gives ViZDoom's screen alone, as a stack of grey, square frames.
 
     Add it with `train_rl.wrappers = [@Doom]`. A timeout is reported as a truncation only.

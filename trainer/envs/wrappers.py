@@ -1,19 +1,22 @@
 """Small wrappers for tasks that need memory."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import gin
 import gymnasium as gym
 import numpy as np
 
-from trainer.config.setting_types import Count, CountOrZero, checked
+from trainer.config.setting_types import CountOrZero, Range, checked
 from trainer.errors import ConfigError
+
+FrameCount = Annotated[int, Range(1, 10_000)]
+ScreenSize = Annotated[int, Range(1, 4096)]
 
 
 @gin.configurable(module="trainer", denylist=["env"])
 @checked
-def FrameStack(env: Any, n_frames: Count = 4) -> gym.Env:
+def FrameStack(env: Any, n_frames: FrameCount = 4) -> gym.Env:
     """The wrapper that stacks recent observations along a new first axis, oldest first.
 
     Add it with `train_rl.wrappers = [@FrameStack]`. Replay stores each frame of stacked images

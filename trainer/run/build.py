@@ -19,7 +19,7 @@ from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import VecEnv
 from trainer.errors import ConfigError
-from trainer.run import environments, generators, hardware
+from trainer.run import environments, generators, hardware, sizes
 from trainer.run.agent import Agent
 from trainer.run.bonus import make_bonus
 from trainer.run.callbacks import Callbacks
@@ -46,8 +46,10 @@ from trainer.run.training_data import TrainingData
 from trainer.run.watched_metric import check_metric
 from trainer.storage.checkpoints import Checkpoints
 from trainer.system.seeds import NETWORKS, TRAINING_ENVS, derive_seed
+from trainer.system.shortages import explaining_shortages
 
 
+@explaining_shortages(ConfigError)
 def build_run(settings: Settings, output_dir: Path) -> LiveRun:
     """A run at its first step, which the caller must close. Training, `check` and sweeps use it."""
     extend_import_path(settings.import_paths)
@@ -146,11 +148,15 @@ def _offline_spec(
 
 def _build_agent(settings: Settings, setup: Setup, data: TrainingData | None) -> Agent:
     generators.seed(derive_seed(settings.seed, NETWORKS))
-    algorithm = settings.algorithm(setup)
+    with sizes.WeightLimit(setup.accelerator.device):
+        algorithm = settings.algorithm(setup)
+    sizes.require_room_for_a_batch(algorithm)
     experience = data.load(algorithm) if data else algorithm.make_experience()
     hardware.set_eager_threads(settings, setup.accelerator, algorithm.policy)
     normalization = Normalization(algorithm, experience, settings.normalize_rewards)
-    return Agent(algorithm, experience, normalization, make_bonus(settings, algorithm, experience))
+    with sizes.WeightLimit(setup.accelerator.device):
+        bonus = make_bonus(settings, algorithm, experience)
+    return Agent(algorithm, experience, normalization, bonus)
 
 
 def _online_cycle(

@@ -1,6 +1,7 @@
 """Choose the device and the number of threads."""
 
 import re
+import threading
 
 import torch
 
@@ -13,6 +14,7 @@ from trainer.run.settings import Settings
 from trainer.system.machine import DEFAULT_THREAD_LIMIT, usable_cores
 
 _PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
+_THREAD_POOLS = 3  # two of torch's, and replay's
 
 
 def check_device(name: str) -> None:
@@ -29,6 +31,24 @@ def check_device(name: str) -> None:
         )
 
 
+def check_threads(count: int | None) -> None:
+    """Refuse more threads than the system will start, on which torch would crash."""
+    if count is None or count <= usable_cores():
+        return
+    enough = threading.Event()
+    try:
+        for _ in range(count * _THREAD_POOLS):
+            threading.Thread(target=enough.wait).start()
+    except RuntimeError:
+        raise ConfigError(
+            f"The system will not start enough threads for num_threads = {count}. Lower it: this "
+            f"process has {usable_cores()} cores.",
+            "train_rl.num_threads",
+        ) from None
+    finally:
+        enough.set()
+
+
 def choose_accelerator(settings: Settings, spec: EnvSpec) -> Accelerator:
     """Where and how the networks run.
 
@@ -39,6 +59,7 @@ def choose_accelerator(settings: Settings, spec: EnvSpec) -> Accelerator:
         spaces = (encoder_space(leaf, spec.stacked) for leaf in spec.observations)
         has_images = any(map(has_large_images, spaces))
         device = "cuda" if has_images and torch.cuda.is_available() else "cpu"
+    check_threads(settings.num_threads)
     threads = settings.num_threads or min(usable_cores(), DEFAULT_THREAD_LIMIT)
     return Accelerator(settings.accelerate, threads, device)
 

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -15,22 +15,26 @@ from trainer.envs.factory import EnvFactory, Registration
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import Step
 from trainer.experience.datasets.episodes import EpisodeGatherer, RecordedEpisode
-from trainer.experience.datasets.minari_writer import MinariWriter
+from trainer.experience.datasets.minari_writer import MinariWriter, Origin
 from trainer.run.settings import Settings
 from trainer.storage.checkpoints import Archives
 
 
+class SavedRecording(NamedTuple):
+    """What the checkpoint that a run resumes holds of its recording."""
+
+    dataset: dict[str, Any]  # the writer's state
+    unfinished: Any  # the episodes under way
+    is_fallback: bool  # the run has a later checkpoint, which is damaged
+
+
 class Recorder:
-    """What a training run's steps are shown to. This one, of a run that records none, keeps none.
+    """What a training run's steps are shown to. This one, for a run that records none, is idle."""
 
-    The `saved` that some methods take is the recording archive of the checkpoint that the run
-    resumes, if it has one.
-    """
-
-    def check(self, saved: dict[str, Any] | None) -> None:
+    def check(self, saved: SavedRecording | None) -> None:
         """Refuse a folder that is not this run's to write in. Writes nothing."""
 
-    def open(self, saved: dict[str, Any] | None) -> None:
+    def open(self, saved: SavedRecording | None) -> None:
         if saved:
             logging.warning("This run was recording. Without --trajectory_dump_dir, it stops.")
 
@@ -67,11 +71,11 @@ class MinariRecorder(Recorder):
         self._gatherer = EpisodeGatherer(spec)
         self._joins_late = False
 
-    def check(self, saved: dict[str, Any] | None) -> None:
-        self._writer.continues(saved and saved["dataset"], self._run)
+    def check(self, saved: SavedRecording | None) -> None:
+        self._writer.continues(self._origin(saved))
 
-    def open(self, saved: dict[str, Any] | None) -> None:
-        resumed = self._writer.open(saved and saved["dataset"], self._run)
+    def open(self, saved: SavedRecording | None) -> None:
+        resumed = self._writer.open(self._origin(saved))
         if saved and not resumed:
             logging.warning(
                 "%s does not hold this run's earlier episodes. It gets those from here on.",
@@ -79,7 +83,7 @@ class MinariRecorder(Recorder):
             )
         self._joins_late = not saved
         if saved:
-            self._gatherer.load_state_dict(saved["unfinished"])
+            self._gatherer.load_state_dict(saved.unfinished)
 
     def begin(self, obs: Obs, envs: Iterable[int]) -> None:
         self._gatherer.begin(obs, envs)
@@ -106,6 +110,9 @@ class MinariRecorder(Recorder):
 
     def close(self) -> None:
         self._writer.close()
+
+    def _origin(self, saved: SavedRecording | None) -> Origin:
+        return Origin(self._run, saved.dataset, saved.is_fallback) if saved else Origin(self._run)
 
     def _write_finished(self) -> None:
         for episode in self._gatherer.take():

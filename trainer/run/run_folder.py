@@ -14,6 +14,7 @@ from trainer.run.best_checkpoint import BestCheckpoint
 from trainer.run.environments import subject_of
 from trainer.run.evaluators import EpochReport
 from trainer.run.live_run import LiveRun
+from trainer.run.recording import SavedRecording
 from trainer.run.run_view import COUNTERS
 from trainer.run.settings import Settings
 from trainer.run.stored_config import harmless_changes
@@ -26,7 +27,7 @@ from trainer.storage.checkpoints import (
     is_revision_of,
     next_revision,
 )
-from trainer.storage.metrics import MetricsLog
+from trainer.storage.metrics import MetricsLog, keep_later_logs
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _ARCHIVES = ("policy", "training", "recording", "curiosity")
@@ -78,7 +79,7 @@ class RunFolder:
         checkpoint = self._checkpoints.newest_whole(("recording",))
         if checkpoint:
             run.check_facts(checkpoint.facts)
-        run.cycle.recorder.check(checkpoint.read_if_any("recording") if checkpoint else None)
+        run.cycle.recorder.check(self._recording_of(checkpoint))
 
     def start_or_resume(
         self, run: LiveRun, config: EffectiveConfig, load_if_finished: bool
@@ -96,6 +97,7 @@ class RunFolder:
             run.cycle.recorder.open(None)
             self._rows_saved_until = run.agent.experience.given  # A dataset is read again.
         if not run.is_finished:
+            self._keep_later_logs(has_checkpoint=checkpoint is not None)
             self._config_settings = config.settings
             text = folder.CONFIG_HEADER + config.text()
             write_atomically(self.path / folder.CONFIG_FILE, text.encode())
@@ -144,7 +146,7 @@ class RunFolder:
         self._log_sizes = facts["log_sizes"]
         self._config_settings = facts["settings"]
         # In a finished run too, which may have died while it was publishing its episodes.
-        run.cycle.recorder.open(checkpoint.read_if_any("recording"))
+        run.cycle.recorder.open(self._recording_of(checkpoint))
         if changes:  # A run that a callback stopped goes on once any setting changes.
             run.stopped = False
         if run.is_finished:
@@ -173,6 +175,25 @@ class RunFolder:
         self._segments = dict(checkpoint.segments)
         self._checkpoints.set_aside_after(checkpoint.path.name)
         self._mark_saved(run, checkpoint.path.name)
+
+    def _recording_of(self, checkpoint: Checkpoint | None) -> SavedRecording | None:
+        if checkpoint is None or not checkpoint.has("recording"):
+            return None
+        is_fallback = checkpoint.path.name != self._checkpoints.names()[0]
+        return SavedRecording(**checkpoint.read("recording"), is_fallback=is_fallback)
+
+    def _keep_later_logs(self, has_checkpoint: bool) -> None:
+        """Set aside the epochs that were logged after the checkpoint, and will be trained anew."""
+        stem = keep_later_logs(self.path, self._log_sizes)
+        if stem and has_checkpoint:
+            logging.info("What was logged after that checkpoint is kept as %s.*", self.path / stem)
+        elif stem:
+            logging.warning(
+                "The run in %s has no checkpoint, so it starts again. Its logs and its config are "
+                "kept there, as %s.*",
+                self.path,
+                stem,
+            )
 
     def _open_log(self, config: EffectiveConfig, step: int) -> MetricsLog:
         log = MetricsLog(self.path, self._log_sizes, step)

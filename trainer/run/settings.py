@@ -18,6 +18,7 @@ from trainer.errors import ConfigError
 DEFAULT_TOTAL_STEPS = 500_000
 HELD_OUT_LOSS = "loss/held_out"
 EnvCount = Annotated[int, Range(1, 65_536)]
+ThreadCount = Annotated[int, Range(1, 1024)]
 InitPart = Literal["encoder", "body", "head", "critic", "curiosity"]
 
 # A class or function. Callers may also give its name, which is looked up before it gets here.
@@ -76,7 +77,7 @@ class Settings:
     accelerate: bool = True
     async_mode: bool = False
     device: str = "auto"
-    num_threads: Count | None = None
+    num_threads: ThreadCount | None = None
     import_paths: Sequence[str] = ()
 
     def __post_init__(self) -> None:

@@ -1,9 +1,13 @@
 """metrics.jsonl and TensorBoard's event files, which can be wound back to a checkpoint."""
 
+import contextlib
+import itertools
 import json
 import math
 import os
+import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +15,33 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-_LINES = "metrics.jsonl"
+from trainer.errors import RunError
+from trainer.storage.folder import CONFIG_FILE, METRICS_FILE
+
 _EVENTS = "events.out.tfevents."
+
+
+def keep_later_logs(folder: Path, sizes: dict[str, int]) -> str | None:
+    """Copy what the logs hold beyond `sizes`, which `MetricsLog` cuts off, and config.gin with it.
+
+    Returns the start of the copies' names, or None if no epoch was logged there.
+    """
+    lines = folder / METRICS_FILE
+    later = [path for path in _logs(folder) if path.stat().st_size > sizes.get(path.name, 0)]
+    if not later or (lines.exists() and lines not in later):
+        return None
+    stems = (f"earlier-{number}" for number in itertools.count(1))
+    stem = next(stem for stem in stems if not any(folder.glob(f"{stem}.*")))
+    with _writing(folder):
+        for path in [*later, *folder.glob(CONFIG_FILE)]:
+            # Without "tfevents" in its name, TensorBoard does not mix it with the run's curves.
+            name = "events" if path.name.startswith(_EVENTS) else path.name
+            with path.open("rb") as source, (folder / f"{stem}.{name}").open("ab") as copy:
+                source.seek(sizes.get(path.name, 0))
+                shutil.copyfileobj(source, copy)
+                copy.flush()
+                os.fsync(copy.fileno())
+    return stem
 
 
 class MetricsLog:
@@ -23,9 +52,11 @@ class MetricsLog:
     """
 
     def __init__(self, folder: Path, sizes: dict[str, int], step: int) -> None:
+        self._folder = folder
         self._sizes: dict[str, int] = {}
-        for path in [*folder.glob(_LINES), *folder.glob(f"{_EVENTS}*.rl-trainer")]:
+        for path in _logs(folder):
             if size := min(sizes.get(path.name, 0), path.stat().st_size):
+                _unshare(path)
                 os.truncate(path, size)
                 self._sizes[path.name] = size
             else:
@@ -33,8 +64,8 @@ class MetricsLog:
         # A new file, sorting last: a TensorBoard that is running keeps its place in the old one.
         stamps = [int(name.split(".")[3]) + 1 for name in sizes if name.startswith(_EVENTS)]
         name = f"{_EVENTS}{max([int(time.time()), *stamps])}.rl-trainer"
-        self._lines = (folder / _LINES).open("ab", buffering=0)
-        self._events = (folder / name).open("wb", buffering=0)
+        self._lines = (folder / METRICS_FILE).open("ab")
+        self._events = (folder / name).open("wb")
         self._records = RecordWriter(self._events)
         self._write_event(file_version="brain.Event:2")
         first_step = step + 1 if step else 0
@@ -45,7 +76,9 @@ class MetricsLog:
     ) -> dict[str, Any]:
         """Log an epoch, and return its line of metrics.jsonl."""
         finite = {tag: value if math.isfinite(value) else None for tag, value in scalars.items()}
-        self._lines.write(json.dumps(counters | finite).encode() + b"\n")
+        with _writing(self._folder):
+            self._lines.write(json.dumps(counters | finite).encode() + b"\n")
+            self._lines.flush()
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self.write_summary(Summary(value=values), step)
         return counters | finite
@@ -56,16 +89,43 @@ class MetricsLog:
     def sync(self) -> dict[str, int]:
         """Make the logs durable, and return the size of each file."""
         for file in (self._lines, self._events):
-            os.fsync(file.fileno())
+            with _writing(self._folder):
+                os.fsync(file.fileno())
             self._sizes[Path(file.name).name] = os.fstat(file.fileno()).st_size
         return dict(self._sizes)
 
     def close(self) -> None:
-        self._lines.close()
-        self._events.close()
+        for file in (self._lines, self._events):
+            with contextlib.suppress(OSError):  # What cannot be flushed has been reported.
+                file.close()
 
     def _write_event(self, **fields: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        with _writing(self._folder):
+            self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._events.flush()
+
+
+def _logs(folder: Path) -> list[Path]:
+    return [*folder.glob(METRICS_FILE), *sorted(folder.glob(f"{_EVENTS}*.rl-trainer"))]
+
+
+def _unshare(path: Path) -> None:
+    """Give a file bytes of its own, if it is a link to another folder's, as `cp -al` makes."""
+    if path.is_symlink() or path.stat().st_nlink > 1:
+        partial = path.with_name(".log.partial")
+        shutil.copyfile(path, partial)
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write the logs in {folder}: {error.strerror}. The checkpoints are whole; run "
+            "the same command again to resume."
+        ) from None
 
 
 class Means:

@@ -26,6 +26,10 @@ class _QuickCache(FunctionCache):
                 return found
         return super().load_overload(sig, target_context)
 
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # On a full disk, the next run compiles again.
+            super().save_overload(sig, data)
+
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function with numba, and cache it.

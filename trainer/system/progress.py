@@ -61,9 +61,9 @@ class PlainLines(logging.Formatter):
 
 
 def say(line: str) -> None:
-    """Print above the bar. A reader that has gone away, such as `head`, does not end the run."""
+    """Print above the bar. A full disk, or a reader that has gone away, does not end the run."""
     if sys.stdout is None:
         return
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(OSError):
         tqdm.write(line, file=sys.stdout)
         sys.stdout.flush()

@@ -16,6 +16,7 @@ from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.slot import Slot
 from trainer.errors import ConfigError, RunError
 from trainer.system.seeds import GLOBALS, derive_seed
+from trainer.system.shortages import shortage
 
 # What a backend asks of a group, wherever it runs: a method of `Group`, or a function whose first
 # argument is one. It is called as `task(group, *args)`, and reaches a worker by its name.
@@ -158,6 +159,8 @@ class Group:
         who = f"Environment {index} ({self._factory.name})"
         if isinstance(error, BadOutputError):
             return EnvError(f"{who} returned a bad value {when}: {error}.")
+        if lack := shortage(error):
+            return EnvError(f"{who} failed {when}. {lack}")
         return EnvError(
             f"{who} raised an exception {when}:\n" + "".join(traceback.format_exception(error))
         )

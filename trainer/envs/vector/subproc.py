@@ -20,7 +20,12 @@ from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
 from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
-from trainer.envs.vector.worker_handle import WorkerHandle, WorkerLostError
+from trainer.envs.vector.worker_handle import (
+    WorkerHandle,
+    WorkerLostError,
+    require_room_for_workers,
+    room_for_workers,
+)
 from trainer.errors import ConfigError
 from trainer.system.machine import usable_cores
 
@@ -70,7 +75,10 @@ class SubprocVecEnv(GroupedVecEnv):
             self, _close, (self._workers, self._paths), exitpriority=10
         )
         try:
-            count = min(n_workers or self._choose_worker_count(), n_envs)
+            # Half of the room is left, for evaluation's workers.
+            most = max(room_for_workers() // 2, 1)
+            count = min(n_workers or min(self._choose_worker_count(), most), n_envs)
+            require_room_for_workers(count - len(self._workers))
             while len(self._workers) < count:
                 self._workers.append(self._launch())
             for worker, indices in zip(

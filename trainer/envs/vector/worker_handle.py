@@ -8,11 +8,30 @@ import time
 from typing import Any
 
 from trainer.config.parcels import Parcel
-from trainer.envs.vector import processes, worker
+from trainer.envs.vector import processes, shared_memory, worker
 from trainer.envs.vector.group import Group, GroupTask
 from trainer.envs.vector.handoff import Waiter
+from trainer.errors import ConfigError, RunError
+from trainer.system.machine import free_file_handles, open_file_limit
 
 _POLL_SECONDS = 0.1
+_HANDLES_OF_A_WORKER = 3  # its pipe, and two that multiprocessing keeps
+_SPARE_HANDLES = 16  # for starting a worker, and for logs, checkpoints and imports
+
+
+def room_for_workers() -> int:
+    """How many more workers the limit on open files allows."""
+    return max((free_file_handles() - _SPARE_HANDLES) // _HANDLES_OF_A_WORKER, 0)
+
+
+def require_room_for_workers(count: int) -> None:
+    if count > (room := room_for_workers()):
+        raise ConfigError(
+            f"The limit of {open_file_limit()} open files leaves room for {room} more worker "
+            f"processes, not {count}. Raise it with `ulimit -n`, or lower SubprocVecEnv.n_workers "
+            "or train_rl.n_envs.",
+            "SubprocVecEnv.n_workers",
+        )
 
 
 class WorkerLostError(Exception):
@@ -24,12 +43,18 @@ class WorkerHandle:
 
     def __init__(self, parcel: Parcel, start_method: str) -> None:
         context: Any = multiprocessing.get_context(start_method)
+        require_room_for_workers(1)
         self.indices = range(0)
         self._pipe, other_end = context.Pipe()
-        shared_flags = context.RawArray("b", 2)
+        try:
+            go = context.Semaphore(0)
+            done = context.Semaphore(0)
+            shared_flags = context.RawArray("b", 2)
+        except OSError as error:
+            raise RunError(
+                f"A worker cannot get shared memory ({error.strerror}). {shared_memory.ADVICE}"
+            ) from None
         self._flags = memoryview(shared_flags).cast("B")
-        go = context.Semaphore(0)
-        done = context.Semaphore(0)
         self._named = [go, done]  # Their names live while these objects do.
         self._go = go.release
         self._done = Waiter(done)

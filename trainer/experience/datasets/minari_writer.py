@@ -5,6 +5,7 @@ Episodes go into parts, each written once. Minari's main_data.hdf5 holds only li
 it and metadata.json are replaced by renaming.
 """
 
+import ast
 import contextlib
 import itertools
 import json
@@ -14,7 +15,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -26,6 +27,7 @@ from trainer.envs.suites import explaining_missing_extras
 from trainer.errors import ConfigError, RunError
 from trainer.experience.datasets.episodes import RecordedEpisode
 from trainer.storage.archives import write_atomically
+from trainer.storage.folder import written_settings
 
 FORMAT_VERSION = 1
 METADATA, _INDEX, _NOTES = "metadata.json", "main_data.hdf5", "rl_trainer"
@@ -43,6 +45,17 @@ def our_notes(metadata: Any, folder: Path) -> dict[str, Any]:
     if notes.get("format_version", 0) > FORMAT_VERSION:
         raise ConfigError(f"{folder} was recorded by a later release. Upgrade rl-trainer.")
     return notes
+
+
+class Origin(NamedTuple):
+    """Where a recording's episodes come from."""
+
+    run: Path | None = None  # the folder of the training run, if it is one
+    state: dict[str, Any] | None = None  # what `seal` returned, at the checkpoint that it resumes
+    may_go_back: bool = False  # whether that is an older one, because the latest is damaged
+
+
+_NO_RUN = Origin()
 
 
 class MinariWriter:
@@ -74,14 +87,16 @@ class MinariWriter:
         self._actions = [_place("actions", leaf) for leaf in spec.actions]
         self._lock = filelock.FileLock(self._data / ".lock", timeout=0)
         self._id = uuid.uuid4().hex
+        self._run: str | None = None  # the run that records, as a path from the dataset's folder
         self.episodes = 0
         self.steps = 0
         self._edges = [0]  # part i holds the episodes from edge i up to edge i + 1
         self._linked = 0  # parts
         self._part: Any = None
 
-    def continues(self, state: dict[str, Any] | None, run: Path | None = None) -> bool:
-        """Whether the folder holds the recording that `state` is of. Any other data is refused."""
+    def continues(self, origin: Origin) -> bool:
+        """Whether the folder holds the recording that `origin` resumes. Other data is refused."""
+        run, state = origin.run, origin.state
         try:
             existing = next(p for p in (self._data, *self._data.absolute().parents) if p.exists())
             if not existing.is_dir():
@@ -89,6 +104,7 @@ class MinariWriter:
             metadata = _read_json(self._data / METADATA)
             notes = our_notes(metadata, self.folder)
             if state and notes.get("id") == state["id"]:
+                self._require_own(origin, metadata)
                 return True
             found = [*self._data.glob("[!.]*")]
             if not (run and run.resolve().is_relative_to(self.folder.resolve())):
@@ -103,9 +119,10 @@ class MinariWriter:
             )
         return False
 
-    def open(self, state: dict[str, Any] | None = None, run: Path | None = None) -> bool:
-        """Start a recording, or return to where one stood at `state`. Returns True for that."""
-        self.continues(state, run)
+    def open(self, origin: Origin = _NO_RUN) -> bool:
+        """Start a recording, or return to where that of `origin` stood. Returns True for that."""
+        state = origin.state
+        self.continues(origin)
         try:
             self._data.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -114,12 +131,12 @@ class MinariWriter:
         except OSError as error:
             raise _refusal(f"cannot write in {self.folder} ({error.strerror})") from None
         found = _read_json(self._data / METADATA)
-        if resumed := self.continues(state, run):  # again, now that nobody else can change it
+        if resumed := self.continues(origin):  # again, now that nobody else can change it
             assert state
             self._id, self._edges, self.steps = state["id"], list(state["edges"]), state["steps"]
             self.episodes, self._metadata = self._edges[-1], found | self._metadata
-            if found["total_episodes"] != found[_NOTES]["episodes"]:
-                raise _refusal(f"something else has added to {self.folder}. Choose a new folder")
+        if origin.run:
+            self._run = os.path.relpath(origin.run.resolve(), self.folder.resolve())
         parts = {self._data / _part_name(first) for first in self._edges[:-1]}
         if missing := sorted(path for path in parts if not path.is_file()):
             raise _refusal(f"{missing[0]} is missing. Put it back, or choose a new folder")
@@ -181,6 +198,28 @@ class MinariWriter:
             self._part = None
         self._lock.release()
 
+    def _require_own(self, origin: Origin, metadata: dict[str, Any]) -> None:
+        """Refuse a recording that a run shares only its past with, as a copy of a run does."""
+        assert origin.run and origin.state
+        notes = metadata[_NOTES]
+        if metadata["total_episodes"] != notes["episodes"]:
+            raise _refusal(f"something else has added to {self.folder}. Choose a new folder")
+        owner = (self.folder / notes["run"]).resolve() if notes.get("run") else None
+        known = origin.state["edges"][-1]
+        if owner and owner != origin.run.resolve() and _records_into(owner, self.folder):
+            problem = f"is the recording of {owner}, and {origin.run} is a copy of that run"
+        elif notes["episodes"] > known and not origin.may_go_back:
+            problem = (
+                f"holds {notes['episodes']:,} episodes, and the last checkpoint in {origin.run} "
+                f"knows only {known:,}, as an earlier copy of the run would"
+            )
+        else:
+            return
+        raise _refusal(
+            f"{self.folder} {problem}. Nothing was changed. Give this run a new folder, or set "
+            "train_rl.trajectory_dump_dir = None"
+        )
+
     def _write_index(self) -> None:
         partial = self._data / ".index.partial"
         if self._linked:
@@ -195,6 +234,7 @@ class MinariWriter:
     def _write_metadata(self) -> None:
         notes = {"format_version": FORMAT_VERSION, "id": self._id, "spec": self._spec.description}
         notes["episodes"] = self.episodes  # Minari's count grows if someone adds through Minari.
+        notes["run"] = self._run
         size = sum(path.stat().st_size for path in self._data.glob("*.hdf5"))
         totals = {"total_episodes": self.episodes, "total_steps": self.steps}
         metadata = self._metadata | totals | {"dataset_size": round(size / 1e6, 1), _NOTES: notes}
@@ -213,6 +253,14 @@ class MinariWriter:
 
 def _refusal(problem: str) -> ConfigError:
     return ConfigError(f"--trajectory_dump_dir: {problem}.", "train_rl.trajectory_dump_dir")
+
+
+def _records_into(run: Path, folder: Path) -> bool:
+    """Whether there is a run in `run` that records into `folder`. One that has moved is not."""
+    with contextlib.suppress(OSError, SyntaxError, TypeError, ValueError):
+        setting = written_settings(run).get("train_rl.trajectory_dump_dir", "None")
+        return folder.samefile(ast.literal_eval(setting))
+    return False
 
 
 def _part_name(first: int) -> str:

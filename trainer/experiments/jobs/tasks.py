@@ -32,6 +32,7 @@ from trainer.run.environments import training_factory
 from trainer.run.settings import Settings
 from trainer.run.stored_config import effective_config, is_users_setting
 from trainer.system.progress import PlainLines
+from trainer.system.shortages import shortage
 
 # Weights times batch rows, from which an update is spread over threads.
 _WORK_FOR_THREADS = 3_000_000
@@ -54,10 +55,11 @@ def perform(job: Job) -> Outcome:
         if error.code == STOPPED:
             return Outcome(STOPPED, "It was stopped by a signal.")
         outcome = Outcome(FAILED, traceback.format_exc().rstrip())
-    except Exception:
-        outcome = Outcome(FAILED, traceback.format_exc().rstrip())
+    except Exception as error:
+        outcome = Outcome(FAILED, shortage(error) or traceback.format_exc().rstrip())
     if job.task == "train":
-        print(f"error: {outcome.message}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # The log's disk may be what is full.
+            print(f"error: {outcome.message}", file=sys.stderr)
     return outcome
 
 
