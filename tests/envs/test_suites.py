@@ -102,6 +102,18 @@ def test_envpool_serves_other_tasks():
     assert abs(step.final_obs["observation"][row, 1]) > 0.2  # fallen over
 
 
+@pytest.mark.parametrize("name", ["InvertedPendulum-v5", "Humanoid-v5"])
+def test_envpools_mujoco_trains_and_is_evaluated_on_gymnasiums(name, tmp_path, monkeypatch):
+    pytest.importorskip("envpool")
+    settings = {"env_name": name, "vec_env_class": "NativeVecEnv", "accelerate": False}
+    with monkeypatch.context() as patch:  # as a run that was stored with envpool's own space
+        patch.setattr("trainer.envs.native.libraries._in_float32", lambda space: space)
+        train(tmp_path, n_epochs=1, eval_every=0, **settings)
+    train(tmp_path, n_epochs=2, eval_episodes=1, **settings)
+    assert metrics(tmp_path)[-1]["eval/episode_return"] > 0
+    assert trainer.load_policy(tmp_path).action_space == gym.make(name).action_space
+
+
 def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "minigrid", None)
     with pytest.raises(trainer.ConfigError, match=r"pip install 'rl-trainer\[minigrid\]'"):

@@ -64,7 +64,8 @@ class _Lives(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        lost = self._ale.lives() < self._lives
+        # Some games show no lives for a few frames before they end, which is one end, not two.
+        lost = 0 < self._ale.lives() < self._lives
         self._lives = self._ale.lives()
         self._mid_game = self._ends_episode and lost and not (terminated or truncated)
         return obs, reward, terminated or self._mid_game, truncated, info

@@ -1,6 +1,7 @@
 """Say, in words for an error, why what was made for one spec does not fit another."""
 
 import numpy as np
+from gymnasium import spaces
 
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import EnvSpec
@@ -15,7 +16,9 @@ def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
         differences.append(
             f"observations are {found.observation_space}, not {expected.observation_space}"
         )
-    if found.description["action"] != expected.description["action"]:
+    if found.description["action"] != expected.description["action"] and not _same_box(
+        found, expected
+    ):
         differences.append(f"actions are {found.action_space}, not {expected.action_space}")
     if found.masked != expected.masked:
         differences.append(f"there are {'' if found.masked else 'no '}action masks")
@@ -50,6 +53,16 @@ def data_differences(found: EnvSpec, from_data: EnvSpec) -> list[str]:
     if from_data.masked and not found.masked:
         differences.append("there are no action masks")
     return differences
+
+
+def _same_box(one: EnvSpec, other: EnvSpec) -> bool:
+    """Whether both act in one Box of floats, in the float32 in which actions are packed."""
+    limits = [
+        np.array([box.low, box.high], np.float32)
+        for box in (one.action_space, other.action_space)
+        if isinstance(box, spaces.Box) and box.dtype in ("float32", "float64")
+    ]
+    return len(limits) == 2 and np.array_equal(limits[0], limits[1])
 
 
 def _observation_shapes(spec: EnvSpec) -> list[tuple[str, tuple[int, ...], list[int] | None]]:

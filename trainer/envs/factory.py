@@ -14,7 +14,7 @@ from gymnasium.envs.registration import load_env_creator
 from trainer.config import registry
 from trainer.config.imports import import_module
 from trainer.config.setting_types import Reference, convert
-from trainer.envs import doom, suites
+from trainer.envs import atari_seeding, doom, suites
 from trainer.envs.taps import RawEpisode
 from trainer.errors import ConfigError, suggestion
 
@@ -123,6 +123,7 @@ class EnvFactory:
                 env = gym.make(self.source.id, **{"disable_env_checker": True, **kwargs})
             else:
                 env = self.source(**kwargs)
+            atari_seeding.seed_without_reloading(env)
             raw = RawEpisode(env) if self.wrappers else None
             for wrapper, arguments in self.wrappers:
                 env = self._wrapped(env, wrapper, arguments)

@@ -12,14 +12,21 @@ import numpy as np
 from trainer.envs import info_keys
 from trainer.envs.atari import Atari
 from trainer.envs.factory import EnvFactory
+from trainer.envs.spec import Obs
 from trainer.envs.vector.adapter import Mode, VectorAdapter
 from trainer.envs.vector.base import Step
 from trainer.errors import ConfigError
 from trainer.system.machine import usable_cores
 
+_FIRE = 1  # its place among the actions of a game that waits for it
+
 
 class AleVector(VectorAdapter):
-    """ale-py's vector environment, with the settings of the `Atari` wrapper that it replaces."""
+    """ale-py's vector environment, with the settings of the `Atari` wrapper that it replaces.
+
+    That wrapper presses FIRE inside `reset`. Here all games step together, so a game that waits
+    for FIRE gets it in place of its next action, and that step is marked as skipped.
+    """
 
     _stacked = True
 
@@ -38,6 +45,7 @@ class AleVector(VectorAdapter):
             )
 
     def _make(self) -> Any:
+        from ale_py import Action
         from ale_py.vector_env import AtariVectorEnv
 
         defaults = {k: p.default for k, p in inspect.signature(Atari.__init__).parameters.items()}
@@ -58,18 +66,30 @@ class AleVector(VectorAdapter):
             frameskip=settings["frame_skip"],
             noop_max=settings["noop_max"],
             reward_clipping=False,  # we report the game's score, and clip afterwards
+            use_fire_reset=False,  # it presses for one frame, which a sticky action may swallow
         )
+        self._needs_fire = env.ale.get_action_set()[_FIRE] == Action.FIRE
         self._lives = np.zeros(self.n_envs, int)
         return self._wrap(env)
 
+    def _reset(self, seed: int) -> Obs:
+        obs = super()._reset(seed)
+        self._waiting = list(range(self.n_envs)) if self._needs_fire else []
+        return self.step(np.zeros(self.n_envs, int)).obs if self._waiting else obs
+
     def _write(self, obs: Any, info: dict[str, Any], may_be_last: np.ndarray) -> None:
         super()._write(obs, info, may_be_last)
-        self._lost = (info["lives"] < self._lives) & ~may_be_last
+        self._lost = (info["lives"] > 0) & (info["lives"] < self._lives) & ~may_be_last
         self._lives = info["lives"].copy()
 
     def step(self, action: np.ndarray) -> Step:
+        firing = self._waiting
+        action = action.copy()
+        action[firing] = _FIRE
         step = super().step(action)
         buffers = self._buffers
+        buffers.reward[firing] = 0
+        self._lost[firing] = False
         if self._settings["clip_reward"]:
             np.sign(buffers.reward, out=buffers.reward)
         if self._settings["terminal_on_life_loss"] and self._lost.any():
@@ -78,7 +98,8 @@ class AleVector(VectorAdapter):
             step = step._replace(ended=sorted([*step.ended, *self._lost.nonzero()[0].tolist()]))
         frames = self._settings["frame_skip"]  # lengths are in frames, as on the other backends
         episodes = [episode._replace(length=episode.length * frames) for episode in step.episodes]
-        return step._replace(episodes=episodes)
+        self._waiting = list(step.ended) if self._needs_fire else []
+        return step._replace(episodes=episodes, skipped=firing)
 
 
 class EnvPool(VectorAdapter):
@@ -118,7 +139,7 @@ class _Pool(gym.vector.VectorEnv):
                 self._name, num_envs=self.num_envs, seed=seed, num_threads=threads
             )
             self.single_observation_space = self._pool.single_observation_space
-            self.single_action_space = self._pool.single_action_space
+            self.single_action_space = _in_float32(self._pool.single_action_space)
             self._obs, _ = self._pool.reset()
             return self._obs, {}
         fresh, info = self._pool.reset(options["reset_mask"].nonzero()[0].astype(np.int32))
@@ -128,6 +149,13 @@ class _Pool(gym.vector.VectorEnv):
     def step(self, actions: Any) -> Any:
         self._obs, reward, terminated, truncated, self.last_info = self._pool.step(actions)
         return self._obs, reward, terminated, truncated, {}
+
+
+def _in_float32(space: Any) -> Any:
+    """Gymnasium's actions for a task. Envpool declares MuJoCo's as float64, and takes either."""
+    if isinstance(space, gym.spaces.Box) and space.dtype == np.float64:
+        return gym.spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
+    return space
 
 
 def _assign_rows(target: Any, rows: np.ndarray, values: Any) -> None:
