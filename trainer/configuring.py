@@ -77,20 +77,23 @@ def applied(
     Inside the block, an error about a setting gains the file and line that bound it.
     """
     _import_public_names()  # so that a misspelt one can be matched against them
+    from trainer.run.process_modes import TrainersSide
     from trainer.run.settings import Settings
 
     folders = [*statements.folders, Path.cwd(), *_import_paths(statements)]
     extend_import_path(folders)
     known = set(sys.modules)
-    config = AppliedConfig(statements)
-    try:
-        values = gin.get_bindings(trainer.train_rl) | dict(arguments or {})
-        settings = checked(Settings, "train_rl")(**values)
-        if find_modules:
-            settings = _with_module_folders(settings, folders, known)
-        yield settings, config
-    except ConfigError as error:
-        raise ConfigError(config.locate(error)) from None
+    with TrainersSide() as side:
+        config = AppliedConfig(statements)
+        try:
+            with side.users:  # Gin calls what is written as @name().
+                values = gin.get_bindings(trainer.train_rl) | dict(arguments or {})
+            settings = checked(Settings, "train_rl")(**values)
+            if find_modules:
+                settings = _with_module_folders(settings, folders, known)
+            yield settings, config
+        except ConfigError as error:
+            raise ConfigError(config.locate(error)) from None
 
 
 def unused_bindings(config: AppliedConfig, settings: "Settings") -> list[str]:

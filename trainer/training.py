@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from trainer.deploy.scoring import Score, score_policy, video_path
 from trainer.errors import RunError
 from trainer.run.build import build_run
 from trainer.run.live_run import LiveRun
+from trainer.run.process_modes import TrainersSide
 from trainer.run.run_folder import RunFolder
 from trainer.run.settings import Settings
 from trainer.run.stored_config import effective_config
@@ -72,10 +74,12 @@ class Run:
 
     @_with_parameters_of(Settings)
     def __init__(self, output_dir: str | os.PathLike | None = None, **settings: Any) -> None:
-        arguments = gin.get_bindings(train_rl) | settings
-        if output_dir is not None:
-            arguments["output_dir"] = output_dir
-        self._open(checked(Settings, "train_rl")(**arguments), load_if_finished=True)
+        with TrainersSide() as side:
+            with side.users:  # Gin calls what is written as @name().
+                arguments = gin.get_bindings(train_rl) | settings
+            if output_dir is not None:
+                arguments["output_dir"] = output_dir
+            self._open(checked(Settings, "train_rl")(**arguments), load_if_finished=True)
 
     @property
     def settings(self) -> Settings:
@@ -144,8 +148,10 @@ class Run:
         # The run's own environments are alive, and may hold whatever their numbers stand for.
         first_index = self.settings.camera_index + 1
         policy, accelerator = self.algorithm.policy, self.algorithm.setup.accelerator
+        file = video_path(video)
+        file = file and file.absolute()  # The caller's working folder may not be the run's.
         with self._run.process_state:
-            return score_policy(policy, settings, accelerator, first_index, video_path(video))
+            return score_policy(policy, settings, accelerator, first_index, file)
 
     def save(self) -> None:
         """Write a checkpoint, if the run has moved or its algorithm was changed since the last."""
@@ -280,7 +286,14 @@ def _as_train_rl(model: Callable[_Parameters, Settings]) -> Callable[_Parameters
     """`_train_rl` under its public name, with the parameters of `model`, checked and in gin."""
     _train_rl.__signature__ = inspect.signature(model).replace(return_annotation=Result)  # type: ignore[attr-defined]
     _train_rl.__name__ = _train_rl.__qualname__ = "train_rl"
-    return gin.configurable(module="trainer")(checked(_train_rl))
+    checking = checked(_train_rl)
+
+    @functools.wraps(checking)
+    def on_trainers_side(*args: Any, **kwargs: Any) -> Result:
+        with TrainersSide():  # already, since checking imports what the arguments name
+            return checking(*args, **kwargs)
+
+    return gin.configurable(module="trainer")(on_trainers_side)
 
 
 train_rl = _as_train_rl(Settings)

@@ -1,9 +1,11 @@
 """Find modules, classes and functions by name."""
 
+import contextlib
 import importlib
+import os
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,10 +13,23 @@ from typing import Any
 from trainer.config import registry
 from trainer.errors import ConfigError, nearest, suggestion
 
+Surrounding = Callable[[str], contextlib.AbstractContextManager[Any]]  # takes a module's name
+_surroundings: list[Surrounding] = [contextlib.nullcontext]
+
+
+@contextlib.contextmanager
+def surrounded_by(surrounding: Surrounding) -> Iterator[None]:
+    """Inside the block, `import_module` imports within this context."""
+    _surroundings.append(surrounding)
+    try:
+        yield
+    finally:
+        _surroundings.pop()
+
 
 def extend_import_path(folders: Iterable[str | Path]) -> None:
     """Have modules looked for in `folders`, after PYTHONPATH and the installed packages."""
-    for folder in map(str, folders):
+    for folder in map(os.path.abspath, folders):
         if folder not in sys.path:
             sys.path.append(folder)
 
@@ -26,7 +41,8 @@ def import_module(name: str, setting: str | None = None) -> ModuleType:
     """
     try:
         if all(part.isidentifier() for part in name.split(".")):
-            return importlib.import_module(name)
+            with _surroundings[-1](name):
+                return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise

@@ -11,6 +11,7 @@ from trainer.errors import ConfigError
 from trainer.networks.heads import Head
 from trainer.networks.policy import Policy
 from trainer.run.critics import Critics, build_critics, describe_undescribed_critics
+from trainer.run.process_modes import network_modes
 from trainer.run.trained_policy import TrainedPolicy
 from trainer.storage.archives import DamagedError
 from trainer.storage.checkpoints import Checkpoint, find_checkpoint
@@ -40,6 +41,7 @@ def load_policy(
     return TrainedPolicy(policy, _critics_on_demand(found, policy, encoder))
 
 
+@network_modes()
 def read_policy(
     checkpoint: Checkpoint, encoder: Maker | None = None, head: HeadMaker | None = None
 ) -> Policy:

@@ -63,7 +63,7 @@ def score_policy(
             player = Player(policy, envs, accelerator, deterministic, max_steps, record)
             episodes = player.play(settings.eval_episodes, seed)
     if video:
-        with generators.seeded(seed), contextlib.closing(Camera(factory)) as camera:
+        with generators.seeded(seed), contextlib.closing(Camera(factory, settings)) as camera:
             recorded = camera.record(
                 policy, accelerator.device, deterministic, derive_seed(seed, 0)
             )

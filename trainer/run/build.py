@@ -6,6 +6,7 @@ order of random draws, and so the run's results.
 
 import contextlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -38,6 +39,7 @@ from trainer.run.normalization import Normalization
 from trainer.run.offline import learns_offline, normalizes_observations
 from trainer.run.overlapped_cycle import OverlappedCycle
 from trainer.run.player import Player
+from trainer.run.process_modes import UsersSide, current_modes, users_side
 from trainer.run.process_state import ProcessState
 from trainer.run.recording import MinariRecorder, Recorder
 from trainer.run.settings import Settings
@@ -56,10 +58,10 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
     offline = learns_offline(settings)
     hardware.check_device(settings.device)
     check_metric(settings.best_metric, not settings.has_only_data, "train_rl.best_metric")
-    callbacks = Callbacks(settings)
 
     with ProcessState() as process_state, contextlib.ExitStack() as resources:
         torch.set_num_threads(1)
+        callbacks = Callbacks(settings)
         generators.seed(derive_seed(settings.seed))
         data = None
         if settings.dataset is not None:
@@ -148,15 +150,37 @@ def _offline_spec(
 
 def _build_agent(settings: Settings, setup: Setup, data: TrainingData | None) -> Agent:
     generators.seed(derive_seed(settings.seed, NETWORKS))
-    with sizes.WeightLimit(setup.accelerator.device):
+    with _making_networks(setup), contextlib.chdir(users_side().modes["folder"] or "."):
         algorithm = settings.algorithm(setup)
     sizes.require_room_for_a_batch(algorithm)
     experience = data.load(algorithm) if data else algorithm.make_experience()
     hardware.set_eager_threads(settings, setup.accelerator, algorithm.policy)
     normalization = Normalization(algorithm, experience, settings.normalize_rewards)
-    with sizes.WeightLimit(setup.accelerator.device):
+    with _making_networks(setup):
         bonus = make_bonus(settings, algorithm, experience)
     return Agent(algorithm, experience, normalization, bonus)
+
+
+@contextlib.contextmanager
+def _making_networks(setup: Setup) -> Iterator[None]:
+    """A block that makes networks, maybe the user's, and leaves the process as it found it."""
+    seed = torch.initial_seed()
+    side = UsersSide(current_modes())
+    try:
+        with side, sizes.WeightLimit(setup.accelerator.device):
+            yield
+    finally:
+        if side.modes["dtype"] != torch.float32:
+            raise ConfigError(
+                f"A network sets torch's default dtype to {side.modes['dtype']} as it is made, and "
+                "the trainer works in float32. Give the dtype to the layers that need it."
+            )
+    if torch.initial_seed() != seed:
+        logging.warning(
+            "A network seeds torch as it is made, so its first weights do not follow "
+            "train_rl.seed. All that is drawn later does."
+        )
+        torch.manual_seed(derive_seed(seed, NETWORKS))
 
 
 def _online_cycle(
@@ -189,7 +213,8 @@ def _episode_evaluators(
     evaluators: list[Evaluator] = [EpisodeEvaluator(settings, player)]
     if settings.eval_video:
         with generators.seeded(evaluation_seed(settings)):
-            camera = Camera(environments.evaluation_factory(settings, settings.camera_index))
+            factory = environments.evaluation_factory(settings, settings.camera_index)
+            camera = Camera(factory, settings)
         resources.callback(camera.close)
         evaluators.append(VideoEvaluator(settings, camera, policy, accelerator.device))
     return evaluators

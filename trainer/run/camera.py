@@ -14,6 +14,8 @@ from trainer.errors import ConfigError
 from trainer.networks.policy import Policy
 from trainer.run import generators
 from trainer.run.actor import Actor
+from trainer.run.env_hosting import hosted
+from trainer.run.settings import Settings
 
 MAX_VIDEO_FRAMES = 1000
 
@@ -26,12 +28,12 @@ class Video(NamedTuple):
 class Camera:
     """Renders episodes, in an environment of its own."""
 
-    def __init__(self, factory: EnvFactory) -> None:
+    def __init__(self, factory: EnvFactory, settings: Settings) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-        self._envs = DummyVecEnv(factory.rendering(), 1)
+        self._envs = hosted(DummyVecEnv, factory.rendering(), 1, settings)
         try:
             self._envs.reset(0)
             self._render()

@@ -15,6 +15,7 @@ from trainer.envs.vector.adapter import VectorAdapter
 from trainer.envs.vector.base import VecEnv
 from trainer.envs.vector.subproc import SubprocVecEnv
 from trainer.errors import ConfigError, suggestion
+from trainer.run.env_hosting import hosted
 from trainer.run.settings import Settings, without_arguments
 
 _BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv", "RayVecEnv")
@@ -98,7 +99,7 @@ def start(
     elif name == NativeVecEnv.__name__ and for_evaluation:  # Scores come from the real thing.
         backend = SubprocVecEnv
     with contextlib.ExitStack() as on_failure:
-        envs = on_failure.enter_context(backend(factory, count))
+        envs = on_failure.enter_context(hosted(backend, factory, count, settings))
         envs.track_info(settings.info_keys)
         on_failure.pop_all()
     return envs

@@ -1,6 +1,7 @@
 """The process-wide random generators.
 
 Acting and updates use torch's. Environments and callbacks sometimes use NumPy's and Python's.
+Environments in this process draw from a second state of torch's, and cannot move the first.
 """
 
 import contextlib
@@ -11,12 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.system.seeds import GLOBALS, derive_seed
+
+_waiting = [torch.Generator().get_state()]  # the environments', or while they run the trainer's
+
+
+def exchange_with_environments() -> None:
+    """Switch torch's generator from the trainer's state to the environments', or back."""
+    entering = _waiting[0]
+    _waiting[0] = torch.default_generator.get_state()
+    torch.default_generator.set_state(entering)
+
 
 def state_dict() -> dict[str, Any]:
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     numpy = np.random.get_state(legacy=False)
     return {
         "torch": torch.get_rng_state(),
+        "torch_of_environments": _waiting[0],
         "cuda": cuda,
         "numpy": numpy,
         "python": random.getstate(),
@@ -25,6 +38,7 @@ def state_dict() -> dict[str, Any]:
 
 def load_state_dict(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
+    _waiting[0] = state.get("torch_of_environments", _waiting[0])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
     if torch.cuda.is_initialized():
@@ -33,6 +47,7 @@ def load_state_dict(state: dict[str, Any]) -> None:
 
 def seed(value: int) -> None:
     torch.manual_seed(value)
+    _waiting[0] = torch.Generator().manual_seed(derive_seed(value, GLOBALS)).get_state()
     np.random.seed(value)
     random.seed(value)
 

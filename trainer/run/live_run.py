@@ -90,7 +90,7 @@ class LiveRun:
             env_steps=self.clock.env_steps,
             gradient_steps=self.clock.gradient_steps,
             metrics=self.metrics,
-            output_dir=self.output_dir,
+            output_dir=self.output_dir.absolute(),  # A callback may have another working folder.
             settings=self.settings,
             algorithm=self.agent.algorithm,
             policy=self.policy,

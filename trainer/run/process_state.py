@@ -6,6 +6,7 @@ import torch
 
 from trainer.config import registry
 from trainer.run import generators
+from trainer.run.process_modes import TrainersSide
 
 
 class _Globals(NamedTuple):
@@ -15,7 +16,7 @@ class _Globals(NamedTuple):
 
 
 class ProcessState:
-    """A run's own random generators, number of threads and gin bindings.
+    """A run's own random generators, number of threads and gin bindings, and the trainer's modes.
 
     They begin as a copy of the caller's. Inside a `with` block they stand in for the process's,
     and outside it the caller's are back. So runs can take turns, with any code between them.
@@ -23,10 +24,12 @@ class ProcessState:
 
     def __init__(self) -> None:
         self._waiting = _current()  # the run's own, or inside a block the caller's
+        self._side = TrainersSide()
         self._depth = 0
 
     def __enter__(self) -> Self:
         if self._depth == 0:
+            self._side.__enter__()
             self._swap()
         self._depth += 1
         return self
@@ -35,6 +38,7 @@ class ProcessState:
         self._depth -= 1
         if self._depth == 0:
             self._swap()
+            self._side.__exit__()
 
     def _swap(self) -> None:
         entering, self._waiting = self._waiting, _current()

@@ -38,6 +38,7 @@ class Settings:
     env_class: Annotated[Named | None, FIXED] = None
     env_kwargs: Annotated[dict | None, FIXED] = None
     env_index_kwarg: Annotated[str | None, FIXED] = None
+    unique_env_indices: bool = True
     wrappers: Annotated[Sequence[Any], FIXED] = ()
     info_keys: Annotated[Sequence[str], FIXED] = ()
     vec_env_class: Named = SubprocVecEnv

@@ -18,6 +18,7 @@ from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
 from trainer.run.critics import Critics
 from trainer.run.policy_inputs import batch_of, masks_of, packed_action
+from trainer.run.process_modes import network_modes
 
 
 class TrainedPolicy:
@@ -40,6 +41,7 @@ class TrainedPolicy:
         self._state: State = {}  # made by the first call of an episode, which gives its size
         self._steps = 0
 
+    @network_modes()
     def reset(self, envs: Sequence[int] | np.ndarray | None = None) -> None:
         """Begin a new episode, which clears a recurrent policy's memory.
 
@@ -69,6 +71,7 @@ class TrainedPolicy:
         leaves = self._spec.unpack_leaves(self._act(observations, action_masks, deterministic))
         return nest_like(self.action_space, iter(leaves))
 
+    @network_modes()
     @torch.no_grad()
     def value(self, observation: Any) -> float:
         """V(s), of an on-policy algorithm or of IQL."""
@@ -80,6 +83,7 @@ class TrainedPolicy:
         _, value = ActorCritic(self._policy, critics.value)(obs)
         return value.item() / critics.reward_scale
 
+    @network_modes()
     @torch.no_grad()
     def q_values(self, observation: Any, action: Any = None, action_mask: Any = None) -> Any:
         """Q(s, a): a float for one `action`, or an array with one for each discrete action.
@@ -109,6 +113,7 @@ class TrainedPolicy:
         assert critics.q is not None
         return critics.q(obs, self._tensor(own_action)).mean().item() / critics.reward_scale
 
+    @network_modes()
     @torch.no_grad()
     def probabilities(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """The probability of each discrete action.
@@ -141,6 +146,7 @@ class TrainedPolicy:
     def _has_q_head(self) -> bool:
         return isinstance(self._policy.head, QHead)
 
+    @network_modes()
     @torch.no_grad()
     def _act(self, observations: Any, masks: Any, deterministic: bool) -> np.ndarray:
         """Packed actions."""

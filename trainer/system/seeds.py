@@ -3,6 +3,7 @@
 _MASK = (1 << 64) - 1
 TRAINING_ENVS, EVALUATION_ENVS, EVALUATION_ACTIONS, NETWORKS, SAMPLING, GLOBALS = range(6)
 CURIOSITY = 100
+CALLBACKS = 200
 
 
 def derive_seed(*parts: int) -> int:
