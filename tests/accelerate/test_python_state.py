@@ -6,6 +6,7 @@ import weakref
 
 import gin
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -204,6 +205,20 @@ def test_a_recording_keeps_no_temporary_tensor_and_copies_only_what_is_written()
     recording = Recording(fn)
     assert temporaries[0]() is None
     assert list(recording.saved) == [recording.number_of(written)]
+
+
+def test_recording_a_long_loop_does_not_grow_the_process_by_its_temporaries():
+    model = nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 8))
+
+    @torch.no_grad()
+    def rollout():
+        state = torch.ones(2048, 8)
+        for _ in range(150):  # 600 MB of temporaries in all
+            state = model(state)
+
+    before = psutil.Process().memory_info().rss
+    Recording(rollout)
+    assert psutil.Process().memory_info().rss - before < 100e6
 
 
 def test_the_interpreter_does_what_was_recorded():

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.accelerate import generators
+from trainer.accelerate.heap import HeapTrimmer
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.observer import Observer, user_line
 from trainer.accelerate.torch_functions import READS_A_VALUE, TorchFunctions
@@ -79,6 +80,7 @@ class Recording:
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._from_numpy: set[int] = set()
         self._equal_scalars: dict[Hashable, Tensor] = {}
+        self._heap = HeapTrimmer()
 
         self.generator_before = generators.get_state(device)
         functions = TorchFunctions(self._observer, self._new_scalar, on_use)
@@ -174,6 +176,8 @@ class Recording:
             self.memory.append(_whole(storage, tensor.dtype) if existed else _sized(tensor))
             if existed:
                 self.inputs.add(number)
+            else:
+                self._heap.add(storage.nbytes())
             if existed and storage.nbytes() <= _ALWAYS_SAVED:
                 self._save(number)
         elif number not in self.inputs and self.memory[number].nbytes < storage.nbytes():
