@@ -115,6 +115,8 @@ def number(holder_name: str, use_name: str, change_name: str, start: str = "1.0"
         return re.sub(r"\bW\b(?!@)", lambda _: holder.read, text).replace("START", start)
 
     follows = holder.follows_inside if inside else holder.follows_outside or not is_frequent
+    # Eager torch takes no np.float32 in these two places, and both sides must then raise alike.
+    raises = change_name == "to NumPy's" and use_name in ("distribution", "assignment")
     return Piece(
         module=filled(holder.module),
         body=filled(holder.body),
@@ -122,7 +124,7 @@ def number(holder_name: str, use_name: str, change_name: str, start: str = "1.0"
         before=filled(outside),
         loss=f"w = {filled('W')}\n{re.sub(r'(?<![A-Z])W(?![A-Z@])', 'w', use)}\n{filled(inside)}",
         shown=filled("W"),
-        compiles=follows and (use_follows or not is_frequent),
+        compiles=follows and (use_follows or not is_frequent) and not raises,
     )
 
 

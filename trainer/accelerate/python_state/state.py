@@ -267,7 +267,9 @@ class PythonState:
     ) -> None:
         script, base = self.script, container_base(items)
         name = variable or script.constant(items)
-        if base is None:
+        if base is None and variable:  # The text also holds the members' types and their order.
+            script.require(f"repr({name}) == {script.constant(repr(items))}", subject)
+        elif base is None:
             script.require(f"{name} == {script.constant(frozenset(keys))}", subject)
         elif variable is None and isinstance(items, dict | list):
             script.identities.require_size(items, len(keys), subject)
@@ -376,8 +378,10 @@ def holds_numbers(value: Any) -> bool:
 
 
 def _is_plain_container(value: Any, depth: int = 3) -> bool:
-    """Whether it is a dict, list or tuple, named or not, of plain values or of its own kind."""
+    """Whether it is a dict, list, tuple or set that holds plain values, or more of its kind."""
     kind = type(value)
+    if kind is set:
+        return len(value) <= MAX_ITEMS and all(map(is_plain, value))
     is_tuple = issubclass(kind, tuple) and not kind.__dictoffset__ and not kinds.is_constant(value)
     if not depth or not (kind in (dict, list) or is_tuple) or not 0 < len(value) <= MAX_ITEMS:
         return False
