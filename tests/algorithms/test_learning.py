@@ -129,7 +129,7 @@ def test_each_replayed_update_equals_eager_from_the_same_state(
             {k: x.clone() for k, x in self.state_dict().items()},
             torch.get_rng_state(),
         )
-        eager = self._update._call_eagerly(args, kwargs)
+        eager = self._update._call_eagerly((args, kwargs))
         after = {k: x.clone() for k, x in self.state_dict().items()}
         self.load_state_dict(before)
         torch.set_rng_state(generator)

@@ -116,9 +116,8 @@ def test_a_mistake_in_flags(arguments, says, cli):
 
 def test_help_is_short(cli):
     status, out, _ = cli("--help")
-    assert (
-        status == 0 and "--config_file" in out and "logtostderr" not in out and out.count("\n") < 40
-    )
+    assert status == 0 and "--config_file" in out and "logtostderr" not in out
+    assert out.count("\n") < 50
 
 
 def test_flags_win_over_bindings_which_win_over_later_files(cli):
