@@ -1,5 +1,6 @@
 """Parse flags, pick the command, and turn its outcome into an exit status."""
 
+import contextlib
 import importlib
 import logging as python_logging
 import os
@@ -14,6 +15,7 @@ from trainer.commands.flag_table import COMMANDS, FLAGS
 from trainer.errors import ConfigError, RunError, suggestion
 from trainer.system.progress import PlainLines
 from trainer.system.shortages import explaining_shortages
+from trainer.system.stdout import reserved_stdout
 
 _USING_ENVS = ("train", "check", "evaluate")  # the commands that start environments themselves
 _WITHOUT_WORKERS = ("DummyVecEnv", "ThreadedVecEnv", "RayVecEnv")
@@ -46,7 +48,9 @@ def _main(words: list[str]) -> int:
     _set_up_logging()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        _perform(command, stray)
+        # Before the fork server starts, because its workers print wherever it does.
+        with reserved_stdout() if command == "evaluate" else contextlib.nullcontext():
+            _perform(command, stray)
     except ConfigError as error:
         _refuse(error.message)
     except RunError as error:

@@ -15,6 +15,7 @@ from trainer.storage.outputs import VIDEO_SUFFIXES, output_path
 def main(flags: FlagValues) -> None:
     video = output_path(flags.video, "--video", VIDEO_SUFFIXES) if flags.video else None
     # Only the result goes to stdout, whatever the user's code prints.
+    stdout = sys.stdout
     with (
         contextlib.redirect_stdout(sys.stderr),
         configured(flags, stored_config(flags), ENVIRONMENT_SETTINGS) as (settings, _),
@@ -25,4 +26,4 @@ def main(flags: FlagValues) -> None:
             # Never the folder that training filled.
             settings = dataclasses.replace(settings, trajectory_dump_dir=flags.trajectory_dump_dir)
         score = evaluate_policy(policy_of_run(settings, flags.checkpoint), settings, video)
-    print(json.dumps(score))
+        print(json.dumps(score), file=stdout)
