@@ -17,6 +17,7 @@ train_rl.steps_per_epoch = 64
 train_rl.n_epochs = 4
 train_rl.checkpoint_every = 1
 train_rl.eval_episodes = 2
+train_rl.one_env_per_process = False  # or else a spare environment meets the fault first
 SubprocVecEnv.n_workers = 2
 SubprocVecEnv.timeout = 3
 PPO.n_steps = 16

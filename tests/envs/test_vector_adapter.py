@@ -1,5 +1,6 @@
 """Environments that are already vectorised."""
 
+import dataclasses
 import functools
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from support.envs import Bootstrap, Spaces
 from support.runs import metrics, small, train
-from trainer import load_policy
+from trainer import ConfigError, load_policy
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector.adapter import VectorAdapter
 
@@ -124,3 +125,53 @@ def test_a_wrappers_state_is_kept_but_does_not_pass_for_the_environments(tmp_pat
         train(tmp_path, **settings, n_epochs=epochs)
     assert "start new episodes" in caplog.text and metrics(tmp_path)[-1]["my/steps"] == 64
     assert load_policy(tmp_path).act(np.zeros(4)) in (0, 1)
+
+
+class Undeclared(Many):
+    """It has no `autoreset_mode`, and gives final observations under `key`, as older ones do."""
+
+    def __init__(self, num_envs, mode, key=None):
+        super().__init__(num_envs, mode)
+        self.metadata, self.key = {}, key
+
+    def step(self, actions):
+        *result, info = super().step(actions)
+        if "final_obs" in info:
+            finals, ended = info.pop("final_obs"), info.pop("_final_obs")
+            lengths = info["final_info"]["t"]
+            info["final_info"] = [{"t": t} if ended[i] else None for i, t in enumerate(lengths)]
+            info |= {self.key: finals} if self.key else {}
+        return *result, info
+
+
+def first_episodes(setting=None, **kwargs):
+    """Of environment 1: the reward, length, last info and final observation."""
+    factory = dataclasses.replace(
+        EnvFactory.resolve(None, Undeclared, kwargs), autoreset_mode=setting
+    )
+    found = []
+    with VectorAdapter(factory, 2) as envs:
+        envs.reset(0)
+        for _ in range(8):
+            step = envs.step(np.zeros(2, int))
+            final = step.final_obs["observation"][1, 0]
+            found += [(e.reward, e.length, e.info["t"], final) for e in step.episodes if e.env]
+    return found
+
+
+@pytest.mark.parametrize("key", ["final_obs", "final_observation", "terminal_observation"])
+def test_final_observations_show_same_step_mode(key, caplog):
+    assert first_episodes(mode=AutoresetMode.SAME_STEP, key=key) == [(3, 3, 3, 3)] * 2
+    assert not caplog.text
+
+
+def test_next_step_mode_is_a_guess_that_is_announced_and_checked(caplog):
+    assert first_episodes(mode=AutoresetMode.NEXT_STEP) == [(3, 3, 3, 3)] * 2
+    assert caplog.text.count("Set train_rl.autoreset_mode") == 1
+    with pytest.raises(ConfigError, match="does not spend that step on a reset"):
+        first_episodes(mode=AutoresetMode.SAME_STEP)
+
+
+def test_the_setting_gives_the_mode():
+    assert first_episodes("disabled", mode=AutoresetMode.DISABLED) == [(3, 3, 3, 3)] * 2
+    assert first_episodes("same_step", mode=AutoresetMode.SAME_STEP) == [(3, 3, 3, 2)] * 2

@@ -204,7 +204,7 @@ def test_a_misspelt_parameter_is_refused(tmp_path):
 
 
 def test_the_three_ways_to_evaluate_agree(cli, tmp_path):
-    with held("run", env_name="CartPole-v1", n_epochs=1) as run:
+    with held("run", env_name="CartPole-v1", n_epochs=1, eval_deterministic=False) as run:
         run.train()
         live = run.evaluate(episodes=5)
         with pytest.raises(trainer.ConfigError, match="episodes must be a whole number"):

@@ -143,11 +143,21 @@ def test_a_counter_in_a_users_algorithm_is_kept(interrupted, tmp_path):
     assert [row["diagnostics/calls"] for row in metrics(tmp_path)] == [4.5, 12.5, 20.5]
 
 
+class Tiring(gym.RewardWrapper):
+    """Its state outlives episodes, and it has no `state_dict`."""
+
+    steps = 0
+
+    def reward(self, reward):
+        self.steps += 1
+        return reward - self.steps
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"env_class": envs.Unrepeatable}, "led to another observation"),
-        ({"wrappers": [gym.wrappers.NormalizeReward]}, "another observation or reward"),
+        ({"wrappers": [Tiring]}, "another observation or reward"),
         ({"callbacks": [lambda run: run.envs.call("loaded", "x")]}, "calls of loaded"),
         ({"restore_envs": False}, "restore_envs is off"),
     ],

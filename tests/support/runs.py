@@ -46,6 +46,7 @@ def small(name, **settings):
 def _short(settings):
     defaults = {"vec_env_class": "DummyVecEnv", "n_envs": 2, "steps_per_epoch": 64, "n_epochs": 3}
     defaults |= {"eval_every": 2, "eval_episodes": 3, "algorithm": small("PPO")}
+    defaults["one_env_per_process"] = False  # which spares each run the trial
     if "env_name" not in settings:
         defaults["env_class"] = "support.envs:Walk"
     return defaults | settings

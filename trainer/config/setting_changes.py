@@ -3,8 +3,13 @@
 from collections.abc import Callable, Mapping
 
 # Settings that an earlier release did not have, each with the value that its runs amount to.
-_LATER_OF_RUNS = {"train_rl.info_keys": "[]", "train_rl.init_parts": "None"}
-_LATER_OF_RUNS["train_rl.unique_env_indices"] = "True"
+_LATER_OF_RUNS = {
+    "train_rl.info_keys": "[]",
+    "train_rl.init_parts": "None",
+    "train_rl.one_env_per_process": "None",
+    "train_rl.autoreset_mode": "None",
+    "train_rl.unique_env_indices": "True",
+}
 _LATER_OF_LEARNERS = {"optimizer_class": "None", "optimizer_kwargs": "None"}
 _LATER_BY_ROLE = {
     "algorithm": _LATER_OF_LEARNERS | {"head_class": "None"},

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from trainer.accelerate.capture import Accelerator
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import MASK
+from trainer.envs.statistics import last_normalizer
 from trainer.errors import RunError
 from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
@@ -34,10 +36,16 @@ class _Deployed(nn.Module):
         super().__init__()
         self.policy = policy
         self._input_names = input_names
+        self._normalizing = _normalizing(policy)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec = self.policy.spec
         obs = dict(zip(self._input_names, inputs, strict=True))
+        if self._normalizing:
+            mean, deviation = map(torch.tensor, self._normalizing)
+            obs["observation"] = (obs["observation"] - mean) / deviation
+        if spec.mask_in_observation:
+            obs[MASK] = torch.cat([part != 0 for part in spec.mask_parts(obs)], 1)
         state = {MEMORY: obs["state_in"]} if self.policy.memory else {}
         action, state = self.policy.act(obs, state, deterministic=True)
         packed = self.policy.head.packed(action).reshape(-1, spec.action_size)
@@ -46,6 +54,21 @@ class _Deployed(nn.Module):
         if self.policy.memory:
             outputs.append(state[MEMORY])
         return tuple(outputs)
+
+
+def _normalizing(policy: Policy) -> tuple[np.ndarray, np.ndarray] | None:
+    """The mean and deviation of the `NormalizeObservation` that the model takes in, if any."""
+    if (entry := last_normalizer(policy.wrapper_statistics)) is None:
+        return None
+    deviation = np.sqrt(entry["var"] + entry["epsilon"])
+    return np.asarray(entry["mean"], np.float32), np.asarray(deviation, np.float32)
+
+
+def _statistics_not_included(policy: Policy) -> str:
+    """As JSON, what the wrappers that the model leaves out had measured."""
+    statistics = policy.wrapper_statistics
+    left_out = {name: entry for name, entry in statistics.items() if not entry.get("is_last")}
+    return json.dumps(left_out, default=lambda value: np.asarray(value).tolist())
 
 
 def _into_space(part: Tensor, leaf: Leaf) -> Tensor:
@@ -79,6 +102,8 @@ def to_onnx(policy: Policy, wrappers: list[str]) -> "ModelProto":
     for node in model.graph.node:  # which holds stack traces, with the paths of this machine
         del node.metadata_props[:]
     model.metadata_props.add(key="wrappers_not_included", value=json.dumps(wrappers))
+    if policy.wrapper_statistics:
+        model.metadata_props.add(key="wrapper_statistics", value=_statistics_not_included(policy))
     _require_same_actions(model, policy, outputs)
     return model
 
@@ -107,6 +132,11 @@ def _act(policy: Policy, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     actor = Actor(policy, len(next(iter(inputs.values()))), Accelerator(False), deterministic=True)
     if policy.memory:
         actor.load_state({MEMORY: torch.from_numpy(inputs["state_in"])})
+    if normalizing := _normalizing(policy):
+        mean, deviation = normalizing
+        inputs = inputs | {"observation": (inputs["observation"] - mean) / deviation}
+    if policy.spec.mask_in_observation:
+        inputs = inputs | {MASK: policy.spec.masks_in(inputs)}
     actions = policy.spec.unpack_leaves(actor(inputs))
     if policy.memory:
         actions.append(actor.state[MEMORY].numpy())
@@ -129,9 +159,19 @@ def _random_inputs(policy: Policy, rows: int) -> dict[str, np.ndarray]:
             elif leaf.dtype.kind != "f":
                 values = np.floor(rng.uniform(low, np.minimum(high, low + 1e6) + 1, values.shape))
             inputs[leaf.name] = values.clip(low, high).astype(leaf.dtype)
+    if normalizing := _normalizing(policy):
+        centre, deviation = normalizing
+        inputs["observation"] = centre + inputs["observation"] * deviation
     if spec.masked:
         inputs[MASK] = rng.random((rows, sum(spec.choices))) < 0.7
         inputs[MASK][:, np.cumsum(spec.choices) - 1] = True
+    if spec.mask_in_observation:
+        flags = inputs.pop(MASK)
+        for leaf in spec.mask_leaves:
+            shape = leaf.shape[spec.stacked :]
+            part, flags = np.split(flags, [math.prod(shape)], 1)
+            part = part.reshape(rows, *[1] * spec.stacked, *shape)
+            inputs[leaf.name] = np.broadcast_to(part, (rows, *leaf.shape)).astype(leaf.dtype, "C")
     if policy.memory:
         inputs["state_in"] = rng.uniform(-1, 1, (rows, policy.memory.state_size)).astype(np.float32)
     return inputs

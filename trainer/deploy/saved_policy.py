@@ -5,8 +5,10 @@ import os
 from collections.abc import Callable
 
 import torch
+from absl import logging
 from torch import nn
 
+from trainer.envs.statistics import of_observations
 from trainer.errors import ConfigError
 from trainer.networks.heads import Head
 from trainer.networks.policy import Policy
@@ -38,6 +40,11 @@ def load_policy(
     """
     found = find_checkpoint(output_dir, checkpoint, ("policy",))
     policy = read_policy(found, encoder, head)
+    if of_observations(policy.wrapper_statistics):
+        logging.warning(
+            "This policy was trained behind normalising wrappers. Call its freeze_wrappers(env) "
+            "to give your environment's wrappers the same statistics."
+        )
     return TrainedPolicy(policy, _critics_on_demand(found, policy, encoder))
 
 
@@ -53,6 +60,7 @@ def read_policy(
     except RuntimeError as error:
         part = "encoder or the head" if saved["description"].get("has_own_head") else "encoder"
         raise ConfigError(f"The {part} does not fit the saved weights. {error}") from None
+    policy.wrapper_statistics = saved.get("wrapper_statistics", {})
     return policy.eval().requires_grad_(False)
 
 

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 import numpy as np
+from absl import logging
 
 from trainer.accelerate.capture import Accelerator
+from trainer.envs.statistics import of_observations
 from trainer.envs.suites import explaining_missing_extras
-from trainer.envs.vector.base import Episode
+from trainer.envs.vector.base import Episode, VecEnv
 from trainer.networks.policy import Policy
 from trainer.run import environments, generators
 from trainer.run.camera import Camera, Video
-from trainer.run.player import Player
+from trainer.run.player import Player, prepare_evaluation
 from trainer.run.recording import recorded_once
 from trainer.run.settings import Settings
 from trainer.storage.dashboards import gif
@@ -56,19 +58,33 @@ def score_policy(
         generators.seeded(seed),
         environments.start(settings, factory, settings.eval_env_count, for_evaluation=True) as envs,
     ):
-        envs.reset(seed)
-        policy.spec = environments.spec_for_acting(envs.spec, policy.spec)
+        envs.trained_spec = policy.spec
+        _freeze_wrappers(envs, policy)
+        policy.spec = environments.spec_for_acting(prepare_evaluation(envs, seed), policy.spec)
         with recorded_once(settings, envs.spec, factory) as record:
             max_steps = settings.eval_max_steps
             player = Player(policy, envs, accelerator, deterministic, max_steps, record)
             episodes = player.play(settings.eval_episodes, seed)
     if video:
-        with generators.seeded(seed), contextlib.closing(Camera(factory, settings)) as camera:
+        with (
+            generators.seeded(seed),
+            contextlib.closing(Camera(factory, settings, policy.spec)) as camera,
+        ):
             recorded = camera.record(
                 policy, accelerator.device, deterministic, derive_seed(seed, 0)
             )
         write_output(video, _encode(recorded, video.suffix.lower()))
     return _score_of(episodes)
+
+
+def _freeze_wrappers(envs: VecEnv, policy: Policy) -> None:
+    envs.load_statistics(policy.wrapper_statistics, frozen=True)
+    if unknown := sorted(of_observations(envs.statistics()) - policy.wrapper_statistics.keys()):
+        logging.warning(
+            "The run holds no statistics for its wrappers' %s, so they start afresh. The policy "
+            "may score less than it did in training.",
+            " and ".join(unknown),
+        )
 
 
 def _score_of(episodes: list[Episode]) -> Score:

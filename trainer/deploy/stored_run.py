@@ -1,5 +1,6 @@
 """Evaluate or export a stored run whose settings are known. Commands and Python share this."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from trainer.config.setting_types import Reference, convert
 from trainer.deploy.onnx_export import to_onnx
 from trainer.deploy.saved_policy import HeadMaker, Maker, read_policy
 from trainer.deploy.scoring import Score, score_policy
+from trainer.envs.statistics import last_normalizer, of_observations
 from trainer.networks.policy import Policy
 from trainer.run import hardware
 from trainer.run.settings import Settings
@@ -20,6 +22,8 @@ from trainer.storage.outputs import write_output
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+_NORMALIZER = re.compile(r"(gymnasium[\w.]*[.:])?NormalizeObservation")
 
 
 def policy_of_run(
@@ -58,6 +62,20 @@ def export_policy(
         wrappers.append(getattr(wrapper, "__name__", str(wrapper)))
     if "train_rl.wrappers" in unwritten:
         wrappers.append(unwritten["train_rl.wrappers"])
+    statistics = policy.wrapper_statistics
+    if included := last_normalizer(statistics):
+        logging.warning("The file includes NormalizeObservation, frozen. Leave that wrapper out.")
+        places = [i for i, name in enumerate(wrappers) if _NORMALIZER.fullmatch(name)]
+        if places:  # or else the environment's own maker applies it
+            del wrappers[places[-1]]
+    if others := [
+        name for name in sorted(of_observations(statistics)) if statistics[name] is not included
+    ]:
+        logging.warning(
+            "The wrappers' %s cannot be part of the model. Freeze them at the values in the "
+            "file's wrapper_statistics metadata.",
+            " and ".join(others),
+        )
     model = to_onnx(policy, wrappers)
     write_output(path, model.SerializeToString())
     if wrappers:

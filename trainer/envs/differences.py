@@ -20,7 +20,8 @@ def spec_differences(found: EnvSpec, expected: EnvSpec) -> list[str]:
         found, expected
     ):
         differences.append(f"actions are {found.action_space}, not {expected.action_space}")
-    if found.masked != expected.masked:
+    # A mask in the observation changes no weight, so it may be new.
+    if found.masked != expected.masked and not found.mask_in_observation:
         differences.append(f"there are {'' if found.masked else 'no '}action masks")
     return differences
 

@@ -31,6 +31,8 @@ class EnvFactory:
     index_kwarg: str | None = None
     first_index: int = 0
     modules: tuple[str, ...] = ()  # imported for what they register
+    autoreset_mode: str | None = None  # of a vector environment, over what it declares
+    one_per_process: bool | None = False  # whether each needs a process; None is to find out
 
     @classmethod
     def resolve(
@@ -67,6 +69,16 @@ class EnvFactory:
     def is_registered(self) -> bool:
         """Whether it is chosen by an id in Gymnasium's registry, and not by a class."""
         return isinstance(self.source, Registration)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the environment and all its wrappers are ours, or those of a standard suite."""
+        creator = self.source.entry_point if isinstance(self.source, Registration) else self.source
+        parts = [creator, *(wrapper for wrapper, _ in self.wrappers)]
+        names = [
+            part if isinstance(part, str) else getattr(part, "__module__", "") for part in parts
+        ]
+        return all(map(suites.is_standard, names))
 
     @property
     def is_vector(self) -> bool:

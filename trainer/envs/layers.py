@@ -37,6 +37,8 @@ class Layers(list[Any]):
         """The attribute itself, or None."""
         return None if (layer := self.owner(name)) is None else getattr(layer, name)
 
+    __call__ = find  # so that the layers can be handed over wherever a `find` is wanted
+
     def states(self) -> list[Any]:
         return [copy.deepcopy(layer.state_dict()) for layer in self.stateful]
 

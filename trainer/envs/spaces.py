@@ -70,6 +70,15 @@ def nest_like(space: Any, values: Iterator[Any]) -> Any:
     return next(values)
 
 
+def space_like(space: Any, parts: Iterator[Any]) -> Any:
+    """Arrange one space for each leaf as `space` does."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, space_like(part, parts)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([space_like(part, parts) for part in space])
+    return next(parts)
+
+
 def _walk(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):

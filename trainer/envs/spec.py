@@ -1,15 +1,19 @@
 """What an environment gives and takes, in the form that the rest of the trainer uses."""
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from trainer.envs.spaces import Leaf, describe, leaves_of, nest_like, rebuild
+from trainer.envs.spaces import Leaf, describe, leaves_of, nest_like, rebuild, space_like
 from trainer.errors import ConfigError
 
 Obs = dict[str, Any]  # arrays or tensors by leaf name, each in its own dtype
 MASK = "action_mask"  # Legal actions travel as one more leaf of the observation.
+# Keys that a description has only where they apply.
+MASK_IN_OBSERVATION = "mask_in_observation"  # the mask is read from observation['action_mask']
+AS_FLOATS = "as_floats"  # the bounds of each integer Box that turned out to need floats, by name
 
 
 def take(obs: Obs, rows: np.ndarray) -> Obs:
@@ -27,8 +31,11 @@ class EnvSpec:
     def __init__(self, description: dict[str, Any]) -> None:
         self.description = description
         self.observation_space = rebuild(description["observation"])
+        if floats := description.get(AS_FLOATS):
+            self.observation_space = _with_floats(self.observation_space, floats)
         self.action_space = rebuild(description["action"])
         self.masked: bool = description["masked"]
+        self.mask_in_observation: bool = description.get(MASK_IN_OBSERVATION, False)
         self.stacked: bool = description["stacked"]  # the leaves' first axis counts recent frames
         found = leaves_of(self.observation_space, "observation")
         self.observations = [leaf for leaf in found if leaf.kind != "text"]
@@ -40,6 +47,7 @@ class EnvSpec:
         self.action_size = sum(leaf.size for leaf in self.actions)
         # The options of each discrete entry of an action; a mask has one flag for each option.
         self.choices = [n for leaf in self.actions if leaf.kind == "discrete" for n in leaf.counts]
+        self.mask_leaves = [leaf for leaf in self.observations if leaf.path[:1] == (MASK,)]
 
     @classmethod
     def of(cls, observation_space: Any, action_space: Any, stacked: bool = False) -> "EnvSpec":
@@ -52,6 +60,25 @@ class EnvSpec:
 
     def with_masks(self, masked: bool) -> "EnvSpec":
         return EnvSpec(self.description | {"masked": masked})
+
+    @property
+    def has_room_for_mask(self) -> bool:
+        """Whether `observation['action_mask']` has one entry for each option."""
+        size = sum(math.prod(leaf.shape[self.stacked :]) for leaf in self.mask_leaves)
+        return 0 < size == sum(self.choices)
+
+    def mask_parts(self, obs: Obs) -> list[Any]:
+        """The [batch, option] parts of `observation['action_mask']`, as arrays or as tensors."""
+        parts = []
+        for leaf in self.mask_leaves:
+            latest = obs[leaf.name][:, -1] if self.stacked else obs[leaf.name]
+            parts.append(latest.reshape(-1, math.prod(leaf.shape[self.stacked :])))
+        return parts
+
+    def masks_in(self, obs: Obs) -> np.ndarray:
+        """The masks in a batch. One that allows nothing, as at an episode's end, allows all."""
+        masks = np.concatenate(self.mask_parts(obs), 1) != 0
+        return masks | ~allows_an_action(masks, self.choices)[:, None]
 
     def observation_layout(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of each leaf of one observation, with the mask if there is one."""
@@ -92,6 +119,19 @@ class EnvSpec:
         ]
 
 
+def _with_floats(space: Any, bounds: dict[str, list[float]]) -> Any:
+    """The space, with a Box of floats for each integer Box that `bounds` names."""
+    parts = []
+    for leaf in leaves_of(space, "observation"):
+        if leaf.name in bounds and leaf.kind == "box":
+            dtype: Any = np.promote_types(leaf.dtype, np.float32)
+            low, high = bounds[leaf.name]
+            parts.append(spaces.Box(low, high, leaf.shape, dtype))
+        else:
+            parts.append(leaf.space)
+    return space_like(space, iter(parts))
+
+
 def _into_space(part: np.ndarray, leaf: Leaf) -> np.ndarray:
     if leaf.kind == "discrete":
         shifted = part.astype(np.int64) + leaf.low if leaf.is_shifted else part
@@ -128,7 +168,10 @@ def as_mask(mask: Any, choices: list[int]) -> np.ndarray:
     """One flag for each option of each discrete entry, from a flat array or a part for each."""
     if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
         mask = np.concatenate([np.ravel(part) for part in mask])
-    flags = np.asarray(mask, bool).ravel()
+    given = np.asarray(mask)
+    if given.dtype.kind == "f" and given.size and given.min() < 0:  # as one to add to logits is
+        raise BadOutputError(f"the action mask holds {given.min()}, but 1 is legal and 0 is not")
+    flags = given.astype(bool, copy=False).ravel()
     if len(flags) != sum(choices):
         raise BadOutputError(f"the action mask has {len(flags)} entries, not {sum(choices)}")
     return flags

@@ -17,6 +17,11 @@ _REGISTERED_BY = {
     r"\w+BulletEnv-": "pybullet_envs_gymnasium",
     r"Vizdoom": "vizdoom.gymnasium_wrapper",
 }
+_STANDARD_PACKAGES = (
+    "trainer",
+    "gymnasium",
+    *(module.partition(".")[0] for module in _REGISTERED_BY.values()),
+)
 _EXTRAS = {
     "ale_py": "atari",
     "cv2": "atari",
@@ -35,6 +40,13 @@ _EXTRAS = {
     "optuna": "tune",
     "ray": "ray",
 }
+
+
+def is_standard(module: str | None) -> bool:
+    """Whether a module is in a package whose environments are known to keep to themselves."""
+    if module == gym.make.__module__:  # which makes anyone's
+        return False
+    return re.split(r"[.:]", module or "")[0] in _STANDARD_PACKAGES
 
 
 def import_suite_of(env_id: str) -> str:

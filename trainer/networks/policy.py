@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from trainer.envs.spec import MASK, EnvSpec, Obs
+from trainer.envs.statistics import Statistics
 from trainer.errors import ConfigError, suggestion
 from trainer.networks import encoders
 from trainer.networks.heads import HEADS, Head, State
@@ -21,6 +22,10 @@ class Policy(nn.Module):
 
     `head` is the name of one of ours, or what makes a user's. `memory` is a kind and a size.
     """
+
+    # What normalising wrappers had measured in training. Evaluation's wrappers are frozen at it.
+    wrapper_statistics: Statistics = {}  # noqa: RUF012
+    not_saved = ("wrapper_statistics",)  # with the algorithm; the environments' state holds them
 
     def __init__(
         self,

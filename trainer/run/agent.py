@@ -94,6 +94,7 @@ class Agent:
             "policy": {
                 "description": policy.describe(),
                 "weights": policy.state_dict(),
+                "wrapper_statistics": policy.wrapper_statistics,
                 "critics": describe_critics(self.algorithm, self.normalization.reward_scale),
             },
             "training": {

@@ -5,6 +5,7 @@ order of random draws, and so the run's results.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from trainer.algorithms.core.clock import Clock
 from trainer.algorithms.core.learner import Setup
 from trainer.algorithms.core.off_policy import OffPolicy
 from trainer.config.imports import extend_import_path
+from trainer.envs.completion import warn_of_surprises, with_observed_mask
 from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import VecEnv
@@ -33,12 +35,12 @@ from trainer.run.evaluators import (
     VideoEvaluator,
     evaluation_seed,
 )
-from trainer.run.init_from import start_from
+from trainer.run.init_from import start_from, wrapper_statistics_to_take
 from trainer.run.live_run import LiveRun
 from trainer.run.normalization import Normalization
 from trainer.run.offline import learns_offline, normalizes_observations
 from trainer.run.overlapped_cycle import OverlappedCycle
-from trainer.run.player import Player
+from trainer.run.player import Player, prepare_evaluation
 from trainer.run.process_modes import UsersSide, current_modes, users_side
 from trainer.run.process_state import ProcessState
 from trainer.run.recording import MinariRecorder, Recorder
@@ -69,11 +71,13 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
 
         # Both sets of environments start before either is waited for.
         envs = None if offline else _start_training_envs(settings, resources)
-        eval_envs = _start_evaluation_envs(settings, resources) if settings.evaluates else None
-        obs = envs.reset(derive_seed(settings.seed, TRAINING_ENVS)) if envs else {}
-        spec = envs.spec if envs else _offline_spec(settings, data, eval_envs)
-        if spec.ignored:
-            logging.warning("Text is left out of the observation: %s.", ", ".join(spec.ignored))
+        eval_envs = (
+            _start_evaluation_envs(settings, resources, envs) if settings.evaluates else None
+        )
+        trained = environments.stored_spec(output_dir)
+        obs = _first_observations(settings, envs, trained) if envs else {}
+        spec = envs.spec if envs else _offline_spec(settings, data, eval_envs, trained)
+        warn_of_surprises(spec)
 
         any_envs = envs or eval_envs
         setup = Setup(
@@ -123,29 +127,43 @@ def _start_training_envs(settings: Settings, resources: contextlib.ExitStack) ->
     return resources.enter_context(environments.start(settings, factory, settings.n_envs))
 
 
-def _start_evaluation_envs(settings: Settings, resources: contextlib.ExitStack) -> VecEnv:
+def _start_evaluation_envs(
+    settings: Settings, resources: contextlib.ExitStack, training: VecEnv | None = None
+) -> VecEnv:
     factory = environments.evaluation_factory(settings, first_index=settings.n_envs)
+    are_alike = not settings.eval_env_kwargs and settings.eval_wrappers is None
+    if training and are_alike and factory.one_per_process is None:  # It need not be tried twice.
+        factory = dataclasses.replace(factory, one_per_process=training.one_per_process)
     with generators.seeded(evaluation_seed(settings)):
         envs = environments.start(settings, factory, settings.eval_env_count, for_evaluation=True)
     return resources.enter_context(envs)
 
 
-def _evaluation_spec(settings: Settings, eval_envs: VecEnv) -> EnvSpec:
+def _first_observations(settings: Settings, envs: VecEnv, trained: EnvSpec | None) -> Obs:
+    """Reset the training environments. `trained` is the spec of the run that they resume."""
+    envs.trained_spec = trained
+    if trained is None:
+        envs.load_statistics(wrapper_statistics_to_take(settings), frozen=False)
+    return envs.reset(derive_seed(settings.seed, TRAINING_ENVS))
+
+
+def _evaluation_spec(settings: Settings, eval_envs: VecEnv, trained: EnvSpec | None) -> EnvSpec:
     """The environments' spec, which only a reset shows whole."""
+    eval_envs.trained_spec = trained
     seed = evaluation_seed(settings)
     with generators.seeded(seed):
-        eval_envs.reset(seed)
-    return eval_envs.spec
+        return prepare_evaluation(eval_envs, seed)
 
 
 def _offline_spec(
-    settings: Settings, data: TrainingData | None, eval_envs: VecEnv | None
+    settings: Settings, data: TrainingData | None, eval_envs: VecEnv | None, trained: EnvSpec | None
 ) -> EnvSpec:
     """The spec of the environment if the run names one, and else of the data."""
     if data and settings.has_only_data:
-        return data.spec()
+        return data.spec() if trained and not trained.masked else with_observed_mask(data.spec())
     with contextlib.ExitStack() as briefly:  # if nothing is evaluated
-        return _evaluation_spec(settings, eval_envs or _start_evaluation_envs(settings, briefly))
+        envs = eval_envs or _start_evaluation_envs(settings, briefly)
+        return _evaluation_spec(settings, envs, trained)
 
 
 def _build_agent(settings: Settings, setup: Setup, data: TrainingData | None) -> Agent:
@@ -205,16 +223,16 @@ def _episode_evaluators(
 ) -> list[Evaluator]:
     policy, accelerator = agent.algorithm.policy, agent.algorithm.setup.accelerator
     if not agent.clock.offline:  # An offline run's spec is that of these very environments.
-        differences = spec_differences(_evaluation_spec(settings, eval_envs), policy.spec)
-        if differences:
+        found = _evaluation_spec(settings, eval_envs, policy.spec)
+        if differences := spec_differences(found, policy.spec):
             raise ConfigError(f"In the evaluation environment, {' and '.join(differences)}.")
     deterministic, max_steps = settings.eval_deterministic, settings.eval_max_steps
     player = Player(policy, eval_envs, accelerator, deterministic, max_steps)
-    evaluators: list[Evaluator] = [EpisodeEvaluator(settings, player)]
+    evaluators: list[Evaluator] = [EpisodeEvaluator(settings, player, policy)]
     if settings.eval_video:
         with generators.seeded(evaluation_seed(settings)):
             factory = environments.evaluation_factory(settings, settings.camera_index)
-            camera = Camera(factory, settings)
+            camera = Camera(factory, settings, policy.spec)
         resources.callback(camera.close)
         evaluators.append(VideoEvaluator(settings, camera, policy, accelerator.device))
     return evaluators

@@ -9,6 +9,7 @@ import numpy as np
 from trainer.accelerate.capture import Accelerator
 from trainer.envs import suites
 from trainer.envs.factory import EnvFactory
+from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.grouped import DummyVecEnv
 from trainer.errors import ConfigError
 from trainer.networks.policy import Policy
@@ -28,12 +29,13 @@ class Video(NamedTuple):
 class Camera:
     """Renders episodes, in an environment of its own."""
 
-    def __init__(self, factory: EnvFactory, settings: Settings) -> None:
+    def __init__(self, factory: EnvFactory, settings: Settings, trained: EnvSpec) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         self._envs = hosted(DummyVecEnv, factory.rendering(), 1, settings)
+        self._envs.trained_spec = trained
         try:
             self._envs.reset(0)
             self._render()
@@ -47,6 +49,7 @@ class Camera:
         frames = []
         with generators.seeded(seed):
             actor = Actor(policy, 1, Accelerator(False, device=device), deterministic)
+            self._envs.load_statistics(policy.wrapper_statistics, frozen=True)
             obs = self._envs.reset(seed)
             for number in range(MAX_VIDEO_FRAMES):
                 frames.append(self._render())

@@ -13,8 +13,11 @@ from absl import logging
 
 from trainer.envs.factory import EnvFactory
 from trainer.envs.native.backend import NativeVecEnv
+from trainer.envs.vector import isolation, trial_worker
 from trainer.envs.vector.base import VecEnv
+from trainer.envs.vector.grouped import DummyVecEnv, ThreadedVecEnv
 from trainer.errors import ConfigError
+from trainer.run import generators
 from trainer.run.process_modes import UsersSide, users_side
 from trainer.run.settings import Settings, without_arguments
 from trainer.system.numbering import claimed_numbers
@@ -28,11 +31,17 @@ def hosted(
     factory: EnvFactory,
     count: int,
     settings: Settings,
+    are_several: bool = False,
 ) -> VecEnv:
-    """`backend(factory, count)`, with its own numbers, and on the users' side if it runs here."""
+    """`backend(factory, count)`, with its own numbers, and on the users' side if it runs here.
+
+    If there `are_several` environments, counting evaluation's, they may not disturb each other.
+    """
     with contextlib.ExitStack() as held:
         if factory.index_kwarg and settings.unique_env_indices:
             factory = _with_free_numbers(factory, count, held)
+        if are_several:
+            factory = _cleared_for(without_arguments(backend), factory)
         if _runs_users_code_here(backend, factory):
             envs = _on_users_side(backend, factory, count, settings)
         else:
@@ -60,6 +69,24 @@ def _with_free_numbers(factory: EnvFactory, count: int, held: contextlib.ExitSta
             first + count - 1,
         )
     return dataclasses.replace(factory, first_index=first)
+
+
+def _cleared_for(backend: Any, factory: EnvFactory) -> EnvFactory:
+    """The factory, once it is known that a backend which puts all in this process may do so."""
+    if not (isinstance(backend, type) and issubclass(backend, DummyVecEnv | ThreadedVecEnv)):
+        return factory
+    one_per_process = factory.one_per_process
+    if one_per_process is None:
+        with generators.seeded(0), users_side():
+            threaded = issubclass(backend, ThreadedVecEnv)
+            one_per_process = trial_worker.disturb_each_other(factory, threaded)
+    if one_per_process:
+        raise isolation.refusal(
+            factory,
+            f"{backend.__name__} keeps all environments in one process, evaluation's too",
+            "Use SubprocVecEnv, or set train_rl.n_envs = 1 and train_rl.eval_every = 0.",
+        )
+    return dataclasses.replace(factory, one_per_process=False)
 
 
 def _package_of(factory: EnvFactory) -> str:

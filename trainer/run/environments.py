@@ -1,8 +1,10 @@
 """Choose and start the training and evaluation environments that the settings describe."""
 
 import contextlib
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from absl import logging
 
@@ -17,6 +19,8 @@ from trainer.envs.vector.subproc import SubprocVecEnv
 from trainer.errors import ConfigError, suggestion
 from trainer.run.env_hosting import hosted
 from trainer.run.settings import Settings, without_arguments
+from trainer.storage.archives import DamagedError
+from trainer.storage.checkpoints import Checkpoint, Checkpoints
 
 _BACKENDS = ("SubprocVecEnv", "ThreadedVecEnv", "DummyVecEnv", "NativeVecEnv", "RayVecEnv")
 
@@ -41,13 +45,7 @@ def _needs_none(settings: Settings) -> bool:
 def training_factory(settings: Settings) -> EnvFactory:
     if _needs_none(settings):
         return EnvFactory(no_environment)
-    return EnvFactory.resolve(
-        settings.env_name,
-        settings.env_class,
-        settings.env_kwargs,
-        settings.wrappers,
-        settings.env_index_kwarg,
-    )
+    return _factory(settings, settings.env_kwargs, settings.wrappers, first_index=0)
 
 
 def evaluation_factory(settings: Settings, first_index: int) -> EnvFactory:
@@ -55,13 +53,30 @@ def evaluation_factory(settings: Settings, first_index: int) -> EnvFactory:
         return EnvFactory(no_environment)
     kwargs = (settings.env_kwargs or {}) | (settings.eval_env_kwargs or {})
     wrappers = settings.wrappers if settings.eval_wrappers is None else settings.eval_wrappers
-    return EnvFactory.resolve(
+    return _factory(settings, kwargs, wrappers, first_index)
+
+
+def _factory(
+    settings: Settings, kwargs: dict | None, wrappers: Sequence[Any], first_index: int
+) -> EnvFactory:
+    factory = EnvFactory.resolve(
         settings.env_name,
         settings.env_class,
         kwargs,
         wrappers,
         settings.env_index_kwarg,
         first_index,
+    )
+    if settings.autoreset_mode and not factory.is_vector:
+        raise ConfigError(
+            f"train_rl.autoreset_mode is for vector environments, and {factory.name} is not one.",
+            "train_rl.autoreset_mode",
+        )
+    one_per_process = settings.one_env_per_process
+    if one_per_process is None and factory.is_standard:
+        one_per_process = False
+    return dataclasses.replace(
+        factory, autoreset_mode=settings.autoreset_mode, one_per_process=one_per_process
     )
 
 
@@ -98,8 +113,9 @@ def start(
         backend = VectorAdapter
     elif name == NativeVecEnv.__name__ and for_evaluation:  # Scores come from the real thing.
         backend = SubprocVecEnv
+    are_several = count > 1 or (settings.evaluates and not for_evaluation)
     with contextlib.ExitStack() as on_failure:
-        envs = on_failure.enter_context(hosted(backend, factory, count, settings))
+        envs = on_failure.enter_context(hosted(backend, factory, count, settings, are_several))
         envs.track_info(settings.info_keys)
         on_failure.pop_all()
     return envs
@@ -112,6 +128,16 @@ def mention_native_version(settings: Settings) -> None:
         logging.info(
             "%s has a faster, compiled version: --vec_env_class=NativeVecEnv", factory.name
         )
+
+
+def stored_spec(output_dir: Path) -> EnvSpec | None:
+    """The spec that the run in a folder was trained with, if there is one."""
+    checkpoints = Checkpoints(output_dir)
+    for name in checkpoints.names():
+        with contextlib.suppress(DamagedError):  # which resuming reports
+            saved = Checkpoint(checkpoints.path / name).read("policy")
+            return EnvSpec(saved["description"]["spec"])
+    return None
 
 
 def spec_for_acting(found: EnvSpec, trained: EnvSpec) -> EnvSpec:

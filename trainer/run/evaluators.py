@@ -45,13 +45,15 @@ def evaluation_seed(settings: Settings) -> int:
 class EpisodeEvaluator:
     """Scores the policy on episodes in the evaluation environments."""
 
-    def __init__(self, settings: Settings, player: Player) -> None:
+    def __init__(self, settings: Settings, player: Player, policy: Policy) -> None:
         self.every = settings.eval_every
         self._settings = settings
         self._player = player
+        self._policy = policy
 
     def measure(self, report: EpochReport, each_step: Callable[[], object]) -> None:
         count, seed = self._settings.eval_episodes, evaluation_seed(self._settings)
+        self._player.envs.load_statistics(self._policy.wrapper_statistics, frozen=True)
         means = Means()
         add_episodes(means, "eval", self._player.play(count, seed, each_step))
         report.metrics |= means.take()

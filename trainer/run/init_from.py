@@ -7,6 +7,7 @@ from absl import logging
 from torch import nn
 
 from trainer.envs.spec import EnvSpec
+from trainer.envs.statistics import Statistics
 from trainer.errors import ConfigError
 from trainer.networks.base_optimizer import BaseOptimizer
 from trainer.networks.encoders import Features
@@ -37,6 +38,15 @@ def start_from(agent: Agent, settings: Settings) -> None:
     else:
         source.take(parts)
         logging.info("Starting from the %s of %s.", " and ".join(parts), checkpoint.path)
+
+
+def wrapper_statistics_to_take(settings: Settings) -> Statistics:
+    """What the other run's normalising wrappers had measured. It goes with its encoder."""
+    parts = settings.init_parts
+    if not settings.init_from or (parts is not None and "encoder" not in parts):
+        return {}
+    checkpoint = find_checkpoint(settings.init_from, "last", ("policy", "training"))
+    return checkpoint.read("policy").get("wrapper_statistics", {})
 
 
 def _check_parts(settings: Settings) -> None:

@@ -49,6 +49,9 @@ class LiveRun:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of the latest epoch
     stopped: bool = False  # by a callback
 
+    def __post_init__(self) -> None:
+        self._note_wrapper_statistics()
+
     @property
     def clock(self) -> Clock:
         return self.agent.clock
@@ -64,6 +67,7 @@ class LiveRun:
         """
         clock = self.clock
         timings = self._run_cycles(stop, after_cycle)
+        self._note_wrapper_statistics()
 
         is_last = clock.steps >= clock.total_steps
         due = [one for one in self.evaluators if is_last or (clock.epoch + 1) % one.every == 0]
@@ -139,6 +143,7 @@ class LiveRun:
     def state_dict(self) -> Archives:
         """All state but the `facts` and the ring's rows, by the archive that it is saved in."""
         self.agent.require_finite_weights(self.cycle.steps_taken)
+        self._note_wrapper_statistics()
         archives = self.agent.state_dict()
         archives["training"] |= self.cycle.state_dict() | {
             "eval_envs": self.eval_envs.own_states() if self.eval_envs else [],
@@ -159,6 +164,7 @@ class LiveRun:
             self.agent.experience.load_segment(segment)
         self.callbacks.load_state_dict(training["callbacks"])
         self.cycle.load_state_dict(training)
+        self._note_wrapper_statistics()
         if self.eval_envs:
             self.eval_envs.load_own_states(training["eval_envs"])
         generators.load_state_dict(training["generators"])
@@ -166,6 +172,11 @@ class LiveRun:
     def close(self) -> None:
         with self.process_state:
             self.resources.close()
+
+    def _note_wrapper_statistics(self) -> None:
+        """Tell the policy what the training environments' wrappers have measured by now."""
+        if self.cycle.envs and (statistics := self.cycle.envs.statistics()):
+            self.agent.algorithm.policy.wrapper_statistics = statistics
 
     def _run_cycles(
         self, stop: StopSignal, after_cycle: Callable[[int], object]

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from trainer.envs.casts import CastWatch
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import EnvSpec, Obs, allows_an_action, as_mask, pick_leaf
 
 
-def batch_of(observations: Any, spec: EnvSpec, names: Collection[str]) -> Obs:
+def batch_of(observations: Any, spec: EnvSpec, names: Collection[str], casts: CastWatch) -> Obs:
     """The named leaves, each as [batch, ...].
 
     `observations` is a list of them, or a batch in the form that a vector environment gives.
@@ -20,7 +21,7 @@ def batch_of(observations: Any, spec: EnvSpec, names: Collection[str]) -> Obs:
             rows = _rows(observations, leaf)
             if not np.isfinite(rows).all():
                 raise ValueError("The observation holds NaN or an infinity.")
-            batch[leaf.name] = rows.astype(leaf.dtype)
+            batch[leaf.name] = casts.checked(rows, leaf).astype(leaf.dtype)
     if len(sizes := {len(rows) for rows in batch.values()}) > 1:
         raise ValueError(f"The parts of the batch have different lengths: {sorted(sizes)}.")
     return batch

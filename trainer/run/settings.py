@@ -42,6 +42,8 @@ class Settings:
     wrappers: Annotated[Sequence[Any], FIXED] = ()
     info_keys: Annotated[Sequence[str], FIXED] = ()
     vec_env_class: Named = SubprocVecEnv
+    one_env_per_process: bool | None = None
+    autoreset_mode: Literal["next_step", "same_step", "disabled"] | None = None
     algorithm: Named = PPO
     n_envs: Annotated[EnvCount, FIXED] = 8
     seed: Annotated[CountOrZero, FIXED] = 0

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.envs.casts import CastWatch
+from trainer.envs.layers import Layers
 from trainer.envs.spaces import nest_like
 from trainer.envs.spec import MASK, Obs
+from trainer.envs.statistics import Normalizers, of_observations
 from trainer.errors import ConfigError
 from trainer.networks.actions import Enumerated
 from trainer.networks.critics import ActorCritic, QFunctions, ValueFunction
@@ -40,6 +43,7 @@ class TrainedPolicy:
         self.action_space = self._spec.action_space
         self._state: State = {}  # made by the first call of an episode, which gives its size
         self._steps = 0
+        self._casts = CastWatch()
 
     @network_modes()
     def reset(self, envs: Sequence[int] | np.ndarray | None = None) -> None:
@@ -55,8 +59,16 @@ class TrainedPolicy:
             rows = torch.from_numpy(np.arange(len(held))[list(envs)])
             held[rows] = self._initial_state(len(rows))[name]
 
+    def freeze_wrappers(self, env: Any) -> None:
+        """Give `env`'s normalising wrappers the statistics of training, and stop their updates."""
+        normalizers = Normalizers(Layers(env))
+        statistics = self._policy.wrapper_statistics
+        if missing := sorted(of_observations(statistics) - normalizers.state_dict().keys()):
+            raise ConfigError(f"No wrapper of {env} has the {missing[0]} that training's had.")
+        normalizers.load_state_dict(statistics, frozen=True)
+
     def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
-        """An action for `env.step`. Without `action_mask`, every action counts as legal."""
+        """An action for `env.step`. Without a mask here or in the observation, all are legal."""
         masks = None if action_mask is None else [action_mask]
         return self._spec.unpack(self._act([observation], masks, deterministic))[0]
 
@@ -184,9 +196,15 @@ class TrainedPolicy:
         return obs
 
     def _inputs(self, observations: Any, masks: Any, names: Any) -> Obs:
-        arrays = batch_of(observations, self._spec, names)
-        if masks is not None:
-            arrays[MASK] = masks_of(masks, self._spec, len(next(iter(arrays.values()))))
+        spec = self._spec
+        reads_mask = masks is None and spec.mask_in_observation
+        if reads_mask:
+            names = {*names, *(leaf.name for leaf in spec.mask_leaves)}
+        arrays = batch_of(observations, spec, names, self._casts)
+        if reads_mask:
+            arrays[MASK] = spec.masks_in(arrays)
+        elif masks is not None:
+            arrays[MASK] = masks_of(masks, spec, len(next(iter(arrays.values()))))
         return {name: self._tensor(array) for name, array in arrays.items()}
 
     def _state_for(self, count: int) -> State:

@@ -75,6 +75,6 @@ class TrainingData:
         logging.info("Read %s: %s.", self._name, self.summary)
         if episodes <= experience.n_envs and transitions > _LONG_EPISODE:
             logging.warning("No row ends an episode, so the data is read as a single one.")
-        if spec.masked and not dataset.has_masks:
+        if spec.masked and not (dataset.has_masks or spec.mask_in_observation):
             logging.warning("The dataset has no action masks, so in it every action is legal.")
         return experience

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trainer.envs.spec import EnvSpec, Obs
+from trainer.envs.statistics import Statistics
 
 
 class Episode(NamedTuple):
@@ -46,6 +47,9 @@ class VecEnv(abc.ABC):
     n_envs: int
     spec: EnvSpec  # known after the first reset, which shows whether there are action masks
     info_keys: tuple[str, ...] = ()
+    # Set before the first reset, for a policy that has been trained: `spec` then keeps its view.
+    trained_spec: EnvSpec | None = None
+    one_per_process: bool | None = None  # whether each environment needs a process, if it is known
 
     def track_info(self, keys: Sequence[str]) -> None:
         """Carry these numbers from every step's `info`. Call it before the first reset.
@@ -59,6 +63,14 @@ class VecEnv(abc.ABC):
     def reset(self, seed: int) -> Obs:
         """Start every environment's first episode. The next call may overwrite the arrays."""
 
+    def reset_for_quotas(self, seed: int, quotas: Sequence[int]) -> Obs:
+        """As `reset`, for an evaluation that wants `quotas[i]` episodes of environment i.
+
+        Where the backend can, an environment rests once it has played them, and the same call
+        twice in a row resets only once. Each episode then costs one reset.
+        """
+        return self.reset(seed)
+
     @abc.abstractmethod
     def step(self, action: np.ndarray) -> Step:
         """Take packed actions. An environment whose episode ends is reset in the same step."""
@@ -70,7 +82,8 @@ class VecEnv(abc.ABC):
     def with_first(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Run `fn(find, *args)` in the process of environment 0.
 
-        `find(name)` gives that environment's attribute, or None.
+        `find(name)` gives that environment's attribute, or None. Where the environment is a Python
+        object, `find` is its `Layers`.
         """
         return fn(lambda name: None, *args)
 
@@ -88,6 +101,14 @@ class VecEnv(abc.ABC):
 
     def load_own_states(self, states: list[Any]) -> None:
         """Give the environments what `own_states` returned."""
+        return None
+
+    def statistics(self) -> Statistics:
+        """The running statistics that wrappers keep, over all the environments."""
+        return {}
+
+    def load_statistics(self, statistics: Statistics, frozen: bool) -> None:
+        """Give every environment's wrappers these statistics. Call it before a reset."""
         return None
 
     @abc.abstractmethod

@@ -24,6 +24,7 @@ class Buffers:
         info_keys: Sequence[str] = (),
         memory: mmap.mmap | None = None,
     ) -> None:
+        self.spec = spec
         size = self.size(spec, n_envs, info_keys)
         self._bytes = (
             np.zeros(size, np.uint8) if memory is None else np.frombuffer(memory, np.uint8)

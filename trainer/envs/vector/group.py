@@ -2,15 +2,17 @@
 
 import random
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from absl import logging
 
+from trainer.envs.casts import CastWatch
 from trainer.envs.factory import EnvFactory
 from trainer.envs.outputs import ValueCheck
 from trainer.envs.spec import BadOutputError
+from trainer.envs.statistics import Statistics
 from trainer.envs.vector.base import Episode
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.slot import Slot
@@ -34,14 +36,15 @@ class Group:
     """
 
     def __init__(self, factory: EnvFactory, owns_process: bool = False) -> None:
-        self._factory = factory
+        self.factory = factory
+        self._casts = CastWatch()
         self._owns_process = owns_process
         self.slots: list[Slot] = []
         self._flags_are_set = False
 
     def load(self) -> None:
         """Do the imports that building needs."""
-        self._factory.load()
+        self.factory.load()
 
     def build(self, indices: range) -> None:
         """Build those of these environments that it does not have yet."""
@@ -49,26 +52,31 @@ class Group:
         self.load()
         for index in indices[len(self.slots) :]:
             try:
-                self.slots.append(Slot(self._factory, index))
+                self.slots.append(Slot(self.factory, index, self._casts))
             except Exception as error:
                 raise self._explained(error, index, "while being built") from None
 
-    def begin(self, seed: int, episodes: list[int]) -> list[dict[str, Any]]:
+    def begin(
+        self, seed: int, episodes: list[int], quotas: Sequence[int] | None = None
+    ) -> list[dict[str, Any]]:
         """Start these episodes, and describe each environment's spec."""
         if self._owns_process:
             # Forked workers would otherwise all draw the same numbers from the global generators.
             own_seed = derive_seed(seed, GLOBALS, self.indices.start, sum(episodes))
             random.seed(own_seed)
             np.random.seed(own_seed)
-        return self._each(
-            lambda slot: slot.begin(seed, episodes[slot.index]).description, "in reset"
-        )
+
+        def begin(slot: Slot) -> dict[str, Any]:
+            quota = None if quotas is None else quotas[slot.index]
+            return slot.begin(seed, episodes[slot.index], quota).description
+
+        return self._each(begin, "in reset")
 
     def attach(self, buffers: Buffers) -> None:
         """Use these buffers from now on, and write into them any episodes that `begin` started."""
         self.buffers = buffers
         rows = slice(self.indices.start, self.indices.stop)
-        self._spec = self.slots[0].spec
+        self._spec = buffers.spec
         self._actions = buffers.action[rows]
         self._action_bytes = self._actions[:1].nbytes
         self._flags = buffers.terminated[rows], buffers.truncated[rows]
@@ -93,6 +101,8 @@ class Group:
         for slot, action in zip(self.slots, self._spec.unpack(self._actions), strict=False):
             slot.journal.add_action(packed[start : start + size])
             start += size
+            if slot.is_resting:
+                continue
             busy[slot.index] = True
             try:
                 info = slot.step(action)
@@ -109,7 +119,10 @@ class Group:
         return self._each(lambda slot: slot.call(name, args, kwargs), f"in {name}")
 
     def with_first(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return self._each(lambda slot: None if slot.index else fn(slot.find, *args), "in a call")[0]
+        def call_if_first(slot: Slot) -> Any:
+            return None if slot.index else fn(slot.layers, *args)
+
+        return self._each(call_if_first, "in a call")[0]
 
     def running_episodes(self) -> list[Episode]:
         return [slot.running_episode() for slot in self.slots]
@@ -125,6 +138,12 @@ class Group:
             slot.load_own_state(states[slot.index % len(states)])
 
         self._each(load, "in load_state_dict")
+
+    def statistics(self) -> list[Statistics]:
+        return self._each(lambda slot: slot.normalizers.state_dict(), "in state_dict")
+
+    def load_statistics(self, statistics: Statistics, frozen: bool) -> None:
+        self._each(lambda slot: slot.load_statistics(statistics, frozen), "in load_state_dict")
 
     def restore(self, states: list[dict[str, Any]], replay: bool) -> list[str | None]:
         return self._each(lambda slot: slot.restore(states[slot.index], replay), "while resuming")
@@ -156,7 +175,7 @@ class Group:
     def _explained(self, error: Exception, index: int, when: str) -> Exception:
         if isinstance(error, ConfigError):
             return ConfigError(error.message, error.setting)
-        who = f"Environment {index} ({self._factory.name})"
+        who = f"Environment {index} ({self.factory.name})"
         if isinstance(error, BadOutputError):
             return EnvError(f"{who} returned a bad value {when}: {error}.")
         if lack := shortage(error):

@@ -2,18 +2,19 @@
 
 import abc
 import concurrent.futures
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
 import numpy as np
 
+from trainer.envs.completion import agreed
 from trainer.envs.factory import EnvFactory
-from trainer.envs.spec import EnvSpec, Obs
+from trainer.envs.spec import Obs
+from trainer.envs.statistics import Statistics, pooled
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import Group, GroupTask
-from trainer.errors import ConfigError
 from trainer.system.threads import JobThread
 
 CLOSE_SECONDS = 5.0  # that environments get to close
@@ -28,6 +29,7 @@ class GroupedVecEnv(VecEnv):
     def __init__(self, factory: EnvFactory, n_envs: int) -> None:
         self.n_envs = n_envs
         self._factory = factory
+        self.one_per_process = factory.one_per_process
         self._seed = 0
 
     @abc.abstractmethod
@@ -39,12 +41,15 @@ class GroupedVecEnv(VecEnv):
         """Make buffers for `self.spec`, and attach every group to them."""
 
     def reset(self, seed: int) -> Obs:
+        return self._begin(seed, None)
+
+    def reset_for_quotas(self, seed: int, quotas: Sequence[int]) -> Obs:
+        return self._begin(seed, quotas)
+
+    def _begin(self, seed: int, quotas: Sequence[int] | None) -> Obs:
         self._seed = seed
-        first, *others = self._on_envs(Group.begin, seed, [0] * self.n_envs)
-        for index, other in enumerate(others, 1):
-            if other != first:
-                raise ConfigError(f"Environments 0 and {index} differ in their spaces or masks.")
-        self.spec = EnvSpec(first)
+        descriptions = self._on_envs(Group.begin, seed, [0] * self.n_envs, quotas)
+        self.spec = agreed(descriptions, self.trained_spec)
         self._buffers = self._attach()
         return self._buffers.obs
 
@@ -66,6 +71,13 @@ class GroupedVecEnv(VecEnv):
     def load_own_states(self, states: list[Any]) -> None:
         if states:
             self._on_groups(Group.load_own_states, states)
+
+    def statistics(self) -> Statistics:
+        return pooled(self._on_envs(Group.statistics))
+
+    def load_statistics(self, statistics: Statistics, frozen: bool) -> None:
+        if statistics:
+            self._on_groups(Group.load_statistics, statistics, frozen)
 
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         causes = self._on_envs(Group.restore, state["envs"], replay)

@@ -17,7 +17,7 @@ from trainer.config import parcels
 from trainer.config.setting_types import Count, Positive, checked
 from trainer.envs.factory import EnvFactory
 from trainer.envs.spec import Obs
-from trainer.envs.vector import ray_cluster, ray_worker, remote
+from trainer.envs.vector import isolation, ray_cluster, ray_worker, remote
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
@@ -71,10 +71,15 @@ class RayVecEnv(GroupedVecEnv):
         try:
             free = self._ray.available_resources().get("CPU", 0)
             count = min(n_workers or max(math.ceil(free), 1), n_envs)
-            # At most half of what is free: evaluation's workers take turns on the same cores.
-            share = {"num_cpus": math.floor(min(free / count, 1) * 50) / 100}
-            self._indices = remote.split_envs(n_envs, count)
-            self._start_workers(count, parcel, _OPTIONS | share | (worker_options or {}))
+            self._start_workers(count, free, parcel, worker_options)
+            if self.one_per_process is None and count < n_envs:
+                trial = _request(self._workers[0], isolation.in_worker)
+                (self.one_per_process,) = self._results([trial], timeout)
+            if self.one_per_process and count < n_envs:
+                count = remote.require_one_each(factory, n_envs, n_workers, "RayVecEnv")
+                for worker in self._workers:
+                    self._ray.kill(worker)
+                self._start_workers(count, free, parcel, worker_options)
             building = [
                 _request(worker, Group.build, indices)
                 for worker, indices in zip(self._workers, self._indices, strict=True)
@@ -119,9 +124,14 @@ class RayVecEnv(GroupedVecEnv):
                 for worker in workers:
                     self._ray.kill(worker)
 
-    def _start_workers(self, count: int, parcel: parcels.Parcel, options: dict[str, Any]) -> None:
+    def _start_workers(
+        self, count: int, free_cpus: float, parcel: parcels.Parcel, options: dict | None
+    ) -> None:
+        # At most half of what is free: evaluation's workers take turns on the same cores.
+        share = {"num_cpus": math.floor(min(free_cpus / count, 1) * 50) / 100}
+        self._indices = remote.split_envs(self.n_envs, count)
         try:
-            actor = self._ray.remote(**options)(Worker)
+            actor = self._ray.remote(**_OPTIONS | share | (options or {}))(Worker)
         except (TypeError, ValueError) as error:
             setting = "RayVecEnv.worker_options"
             raise ConfigError(f"{setting}: {error}", setting) from None
@@ -157,7 +167,7 @@ class RayVecEnv(GroupedVecEnv):
         what = f"was lost with its Ray worker:\n{error}"
         if isinstance(error, self._ray.exceptions.GetTimeoutError):
             what = f"did not answer within {self._timeout:g} s (RayVecEnv.timeout)."
-        for indices, reply in zip(self._indices, replies, strict=True):
+        for indices, reply in zip(self._indices, replies, strict=False):
             try:
                 self._ray.get(reply, timeout=0)
             except self._ray.exceptions.RayError as own:

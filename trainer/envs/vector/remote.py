@@ -5,7 +5,11 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from absl import logging
+
 from trainer.config.parcels import Parcel
+from trainer.envs.factory import EnvFactory
+from trainer.envs.vector import isolation
 from trainer.envs.vector.group import EnvError, Group, GroupTask
 from trainer.errors import ConfigError, RunError
 
@@ -44,6 +48,19 @@ def split_envs(n_envs: int, n_workers: int) -> list[range]:
         range(worker * n_envs // n_workers, (worker + 1) * n_envs // n_workers)
         for worker in range(n_workers)
     ]
+
+
+def require_one_each(factory: EnvFactory, n_envs: int, n_workers: int | None, backend: str) -> int:
+    """The workers for environments that each need a process, unless the user has set fewer."""
+    if n_workers is not None:
+        problem = f"{backend}.n_workers is {n_workers}, for {n_envs} environments"
+        raise isolation.refusal(factory, problem, "Leave n_workers out, and each gets a worker.")
+    if not factory.one_per_process:
+        logging.info(
+            "%s environments in one process disturb each other, so each gets a worker.",
+            factory.name,
+        )
+    return n_envs
 
 
 def time_allowed(task: GroupTask, timeout: float | None) -> float | None:

@@ -14,7 +14,7 @@ from absl import logging
 from trainer.config import parcels
 from trainer.config.setting_types import Count, CountOrZero, Positive, checked
 from trainer.envs.factory import EnvFactory
-from trainer.envs.vector import processes, remote, shared_memory
+from trainer.envs.vector import isolation, processes, remote, shared_memory
 from trainer.envs.vector import worker as worker_tasks
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
@@ -31,6 +31,7 @@ from trainer.system.machine import usable_cores
 
 _SLOW_BUILD_SECONDS = 0.5
 _PROBE_SECONDS = 1.0
+_SHARING_TRIAL_SECONDS = 10.0  # after which each environment simply gets a worker
 _WAITING_STEP_SECONDS = 3e-4  # a shorter wait is not worth a process
 _LEAST_SHARE_SECONDS = 1.5e-5  # of a vector step; a smaller share is not worth a worker
 _PINNED_SHARE_SECONDS = 2e-4  # a longer share gives the system time to spread the workers
@@ -45,7 +46,8 @@ class SubprocVecEnv(GroupedVecEnv):
 
     Args:
         n_workers: The number of processes. None times a spare copy of environment 0, and takes
-            one for each core if it computes, and one for each environment if it waits.
+            one for each core if it computes, and one for each environment if it waits or if
+            environments in one process disturb each other.
         timeout: The seconds allowed for one step, or None for no limit.
         max_restarts: How often a worker that raises, dies or times out is rebuilt.
         start_method: How workers start. None is 'forkserver' on Linux, and 'spawn' elsewhere.
@@ -78,9 +80,11 @@ class SubprocVecEnv(GroupedVecEnv):
             # Half of the room is left, for evaluation's workers.
             most = max(room_for_workers() // 2, 1)
             count = min(n_workers or min(self._choose_worker_count(), most), n_envs)
-            require_room_for_workers(count - len(self._workers))
-            while len(self._workers) < count:
-                self._workers.append(self._launch())
+            if self.one_per_process is None:
+                count = self._try_sharing(count, is_chosen=n_workers is None)
+            if self.one_per_process and count < n_envs:
+                count = remote.require_one_each(factory, n_envs, n_workers, "SubprocVecEnv")
+            self._launch_up_to(count)
             for worker, indices in zip(
                 self._workers, remote.split_envs(n_envs, count), strict=True
             ):
@@ -119,9 +123,9 @@ class SubprocVecEnv(GroupedVecEnv):
 
     def _choose_worker_count(self) -> int:
         """One for each core if environments compute, one each if they wait or are slow to build."""
-        if self.n_envs == 1:
-            return 1
-        many = max(_MAX_WAITING_WORKERS, usable_cores())
+        if self.n_envs == 1 or self.one_per_process:
+            return self.n_envs
+        many = _most_workers()
         first = self._launch()
         self._workers.append(first)
         first.indices = range(1)
@@ -147,6 +151,43 @@ class SubprocVecEnv(GroupedVecEnv):
             count = usable_cores()
         self._workers.pop().kill()
         return count
+
+    def _try_sharing(self, count: int, is_chosen: bool) -> int:
+        """Find out whether environments may share a worker, and return the count to go on with.
+
+        A worker is replaced unless its spare environments are known to have left no trace.
+        """
+        is_used = bool(self._workers) and self._slow is None
+        if count < self.n_envs:
+            self._launch_up_to(count)
+            first = self._workers[0]
+            self._finish(first)
+            self._slow = None
+            can_give_up = is_chosen and self.n_envs <= _most_workers()
+            first.request(isolation.in_worker)
+            timeout = _SHARING_TRIAL_SECONDS if can_give_up else self._timeout
+            try:
+                self.one_per_process = first.result(timeout)
+            except (EnvError, WorkerLostError) as error:
+                if not can_give_up:
+                    logging.warning(
+                        "A spare %s, tried for a shared simulator, %s. Restarting its worker, "
+                        "without knowing whether environments may share one (%s).",
+                        self._factory.name,
+                        error if isinstance(error, WorkerLostError) else "failed",
+                        isolation.SETTING,
+                    )
+            is_used = self.one_per_process is not False
+            if self.one_per_process is None and can_give_up:
+                count = self.n_envs
+        if is_used:
+            self._workers.pop(0).kill()
+        return count
+
+    def _launch_up_to(self, count: int) -> None:
+        require_room_for_workers(count - len(self._workers))
+        while len(self._workers) < count:
+            self._workers.append(self._launch())
 
     def _launch(self) -> WorkerHandle:
         worker = WorkerHandle(self._parcel, self._start_method)
@@ -256,6 +297,11 @@ class SubprocVecEnv(GroupedVecEnv):
                 return
             except EnvError as error:
                 self._spend_restart(error)
+
+
+def _most_workers() -> int:
+    """The limit on workers that only speed asks for."""
+    return max(_MAX_WAITING_WORKERS, usable_cores())
 
 
 def _pack(factory: EnvFactory) -> parcels.Parcel:

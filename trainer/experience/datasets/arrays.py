@@ -119,6 +119,8 @@ class Arrays(Dataset):
         }
         if spec.masked and f"{prefix}action_masks" in self._arrays:
             obs[MASK] = values.masks(self._piece(f"{prefix}action_masks", rows), spec)
+        elif spec.mask_in_observation:
+            obs[MASK] = spec.masks_in(obs)
         elif spec.masked:
             obs[MASK] = np.ones((len(obs[spec.observations[0].name]), sum(spec.choices)), bool)
         return obs

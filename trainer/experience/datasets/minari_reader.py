@@ -76,6 +76,8 @@ class MinariEpisodes(Dataset):
         }
         if spec.masked and self.has_masks:
             seen[MASK] = values.masks(piece("infos", MASK, rows=count + 1), spec)
+        elif spec.mask_in_observation:
+            seen[MASK] = spec.masks_in(seen)
         elif spec.masked:
             seen[MASK] = np.ones((count + 1, sum(spec.choices)), bool)
         obs, next_obs = {k: x[:-1] for k, x in seen.items()}, {k: x[1:] for k, x in seen.items()}
