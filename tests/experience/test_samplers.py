@@ -6,7 +6,7 @@ import pytest
 
 import trainer
 from support.rings import N_ENVS, fill, new_ring
-from support.runs import metrics, small, train
+from support.runs import held, metrics, small, train
 from trainer.experience.prioritized import find_leaves, set_leaves
 from trainer.experience.returns import add_to_moments
 from trainer.experience.samplers import shuffled
@@ -148,3 +148,59 @@ def test_relabelled_rewards_and_endings_follow_the_new_goal(name, tmp_path):
         np.testing.assert_array_equal(batch.reward, reached - 1.0)
         np.testing.assert_array_equal(batch.discount == 0, reached)
     assert np.mean([batch.reward == 0 for batch in batches]) > 0.4
+
+
+class Shaped(gym.Wrapper):
+    def __init__(self, env, shape):
+        super().__init__(env)
+        self.shape = shape
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, self.shape(reward, action), *rest
+
+
+class Rejudged(Shaped):
+    def compute_reward(self, *args):
+        return self.shape(self.env.compute_reward(*args), None)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "shape", "is_fitted"),
+    [
+        (gym.wrappers.TransformReward, lambda reward, action=None: 5 * reward + 1, False),
+        (Rejudged, lambda reward, action: 5 * reward + 1, False),
+        (Shaped, lambda reward, action: 5 * reward + 1, True),
+        (Shaped, lambda reward, action: reward - action / 10, True),
+    ],
+)
+def test_relabelled_rewards_are_those_that_wrappers_give(
+    wrapper, shape, is_fitted, tmp_path, caplog
+):
+    batches = []
+
+    class Spy(trainer.Hindsight):
+        def sample(self, *args):
+            batches.append(super().sample(*args))
+            return batches[-1]
+
+    settings = {"env_class": trainer.BitFlip, "env_kwargs": {"n_bits": 3}, "eval_every": 0}
+    settings["wrappers"] = [lambda env: wrapper(env, shape)]
+    train(tmp_path, **settings, algorithm=small("DQN", sampler=Spy, batch_size=64))
+    batch = batches[-1]
+    goals = [batch.next_obs[f"observation.{name}_goal"] for name in ("achieved", "desired")]
+    reached = np.equal(*goals).all(1)
+    assert reached.any() and not reached.all()
+    np.testing.assert_allclose(batch.reward, shape(reached - 1.0, batch.action), atol=0.05)
+    assert ("where compute_reward gives" in caplog.text) == is_fitted
+
+
+def test_the_fitted_rewards_go_on_in_a_resumed_run(tmp_path):
+    settings = {"env_class": trainer.BitFlip, "env_kwargs": {"n_bits": 3}, "eval_every": 0}
+    settings["wrappers"] = [(Shaped, {"shape": lambda reward, action: 5 * reward - action / 10})]
+    settings["algorithm"] = small("DQN", sampler=trainer.Hindsight, exploration_fraction=0.01)
+    train(tmp_path / "whole", **settings, n_epochs=2)
+    for _ in range(2):
+        with held(tmp_path / "parts", **settings, n_epochs=2) as run:
+            run.train_epoch()
+    assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")
