@@ -1,6 +1,12 @@
 """What a replay does about the Python that it leaves out. The generated algorithms have more."""
 
+import argparse
+import builtins
+import copy
+import enum
+import functools
 import gc
+import inspect
 import threading
 import weakref
 
@@ -87,12 +93,45 @@ def test_what_no_replay_can_do_costs_only_the_calls_that_do_it(capsys, caplog):
         return x * 2
 
     fn = capture(update)
-    for _ in range(200):
+    for _ in range(500):
         fn(X)
-    assert capsys.readouterr().out.split() == ["50", "100", "150", "200"] and fn.replays > 185
+    assert capsys.readouterr().out.split() == [str(50 * n) for n in range(1, 11)]
+    assert fn.replays > 480
     line = update.__code__.co_firstlineno + 2
     assert f"test_python_state.py:{line}, it calls `print`" in fn.fallback
     assert caplog.text.count("eager torch on some calls") == 1
+
+
+class Labelled(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (argparse.Namespace, lambda holder: copy.copy(holder).w),
+        (nn.Identity, lambda holder: copy.deepcopy(holder).w),
+        (lambda: enum.Enum("Mode", "A").A, lambda holder: holder.w),
+        (lambda: functools.partial(max, 1), lambda holder: holder.w),
+        (lambda: np.zeros(1).view(Labelled), lambda holder: holder.w),
+        (lambda: type("Box", (), {}), lambda holder: dict(inspect.getmembers(holder))["w"]),
+        (lambda: builtins, lambda holder: w),  # noqa: F821
+    ],
+    ids=["copy", "deepcopy", "enum", "partial", "array", "getmembers", "builtins"],
+)
+def test_an_attribute_is_seen_in_a_copy_and_on_any_holder(make, read, monkeypatch):
+    holder = make()
+    fn = capture(lambda x: x.sum() * read(holder))
+    for weight in [1.0] * 6 + [2.0]:
+        monkeypatch.setattr(holder, "w", weight, raising=False)
+        assert fn(X) == 10 * weight
+    assert fn.replays
+
+
+def test_a_value_that_torch_reads_is_not_blamed_on_the_user():
+    fn = capture(nn.BatchNorm1d(1, momentum=None))
+    fn(X[:, None])
+    assert "torch's _BatchNorm.forward reads a tensor's value" in fn.fallback
 
 
 def test_what_it_does_not_read_may_change_freely():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.torch_optim import TorchDQN, TorchSAC
 from support.runs import metrics, train
@@ -177,3 +178,19 @@ def test_an_algorithm_with_adamw_and_schedulers_is_compiled_and_resumes_exactly(
         train(tmp_path / folder, env_name=env, algorithm=made, n_epochs=epochs, eval_every=0)
     assert metrics(tmp_path / "resumed") == metrics(tmp_path / "whole")
     assert metrics(tmp_path / "whole")[-1]["gradient_steps"] > 20 and "eager" not in caplog.text
+
+
+def test_a_hook_of_all_optimisers_that_comes_later_is_called():
+    learner, steps = Learner(True, optim.SGD), []
+    learner.train(6)
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        learner.train(3)
+    assert len(steps) == 3 and "global hooks" in learner.captured.fallback
+
+
+def test_a_scheduler_that_takes_an_argument_is_told_where_to_step():
+    scheduler = lr_scheduler.CosineAnnealingWarmRestarts(optim.SGD([torch.zeros(1)], 1.0), 4)
+    captured = Captured(lambda: scheduler.step(2), "update", Accelerator())
+    captured()
+    assert scheduler.get_last_lr() == [0.5]
+    assert "step the scheduler after the call" in captured.fallback

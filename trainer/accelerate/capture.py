@@ -52,6 +52,7 @@ class Captured:
         self._is_eager = not accelerator.enabled
         self._variants: dict[Any, list[Variant]] = {}  # by arguments; the latest used is first
         self._failures: collections.Counter[Any] = collections.Counter()
+        self._calls_at_trace: dict[Any, int] = {}  # by arguments: those that variants had made
         self._causes: set[str] = set()  # of failures so far
         self._spent = 0  # on tracing and compiling, in replays
         self._data: dict[str, Any] = {}  # numbers and containers of them, as last seen, by path
@@ -137,6 +138,7 @@ class Captured:
     def _trace(self, key: Any, given: Arguments) -> Any:
         """Make a call for which no variant fits, and make a variant of it if that can be done."""
         cause = self._cause_of_miss(key)
+        self._forget_failures_if_replayed(key)
         self._spent = max(self._spent, self.replays) + _COST_OF_TRACING
         if self._spent + _COST_OF_COMPILING - self.replays > _MAX_CREDIT:
             self._stop_replaying(cause if not self.fallback else self.fallback)
@@ -204,6 +206,13 @@ class Captured:
                 problem = _explained(error, trace, variant.calls)
             self._stop_replaying(problem)
             return on_host(trace.recording.returned)
+
+    def _forget_failures_if_replayed(self, key: Any) -> None:
+        """A replay since the last trace ends a row of failures."""
+        calls = sum(variant.calls for variant in self._variants.get(key, ()))
+        if calls > self._calls_at_trace.get(key, 0):
+            self._failures.pop(key, None)
+        self._calls_at_trace[key] = calls
 
     def _cause_of_miss(self, key: Any) -> str:
         """What to blame, should this turn out to be one miss too many."""

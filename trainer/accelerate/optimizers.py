@@ -16,6 +16,11 @@ from trainer.accelerate.python_state.tensors import TensorWatch
 
 _TOLERANCE = 0.05  # of a step's size. Muon's rounding to bfloat16 is the coarsest.
 _ROUNDING = 1e-6  # of a value's size
+# While a function is traced, each has one hook of ours.
+_GLOBAL_HOOKS = (
+    torch_optimizer._global_optimizer_pre_hooks,
+    torch_optimizer._global_optimizer_post_hooks,
+)
 
 
 class OptimizerSteps(contextlib.ExitStack):
@@ -44,6 +49,8 @@ class OptimizerSteps(contextlib.ExitStack):
             return
         if obstacle := _obstacle(optimizer, args, kwargs):
             self._observer.refuse(obstacle)
+        for hooks in _GLOBAL_HOOKS:
+            self._state.script.identities.require_size(hooks, 0, "the hooks of all optimisers")
         if obstacle or not _rule_of(optimizer):
             return
         tensors = _changed_by_step(optimizer)  # reading them has them watched
@@ -103,6 +110,8 @@ def _changed_by_step(optimizer: optim.Optimizer) -> list[Tensor]:
 def _obstacle(optimizer: Any, args: Any, kwargs: Any) -> str | None:
     """Why this step cannot be recorded. An optimiser of the user's own is followed as it is."""
     name = type(optimizer).__name__
+    if any(len(hooks) > 1 for hooks in _GLOBAL_HOOKS):
+        return f"{name}.step() has global hooks (call them yourself, before and after it)"
     bases = [cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("torch.optim.")]
     if bases == [optim.Optimizer]:
         return None
@@ -112,10 +121,7 @@ def _obstacle(optimizer: Any, args: Any, kwargs: Any) -> str | None:
     if any(x is not None for x in (*args[1:], *kwargs.values())):
         return f"it gives {name}.step() a closure (call backward() first, and then step())"
     hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-    everyones = (
-        torch_optimizer._global_optimizer_pre_hooks | torch_optimizer._global_optimizer_post_hooks
-    )
-    if any(hooks) or len(everyones) > 2:
+    if any(hooks):
         return f"{name}.step() has hooks (call them yourself, before and after it)"
     for group in optimizer.param_groups:
         if group.get("differentiable"):

@@ -16,7 +16,7 @@ from trainer.accelerate import generators
 from trainer.accelerate.heap import HeapTrimmer
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.observer import Observer, user_line
-from trainer.accelerate.torch_functions import READS_A_VALUE, TorchFunctions
+from trainer.accelerate.torch_functions import TorchFunctions, reading_a_value
 
 # Storages of up to so many bytes are copied even if no operator says that it writes to them.
 _ALWAYS_SAVED = 65_536
@@ -221,7 +221,7 @@ class Recording:
         if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), torch.from_numpy(...)
             self._note_constant(args[0])
         if traits.reads_a_value:
-            self._observer.refuse(READS_A_VALUE.format(".item(), float() or an `if`"))
+            self._observer.refuse(reading_a_value(".item(), float() or an `if`"))
         if traits.only_checks:
             self._observer.refuse(f"it checks values with {op}, which a replay would leave out")
         inputs = self._describe((args, kwargs), existed=True)

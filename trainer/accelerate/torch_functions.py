@@ -15,10 +15,8 @@ from trainer.accelerate.observer import Observer, untraced
 from trainer.accelerate.python_state.symbols import is_number
 from trainer.accelerate.scalars import NewScalar, call_with_scalars
 
-READS_A_VALUE = (
-    "it reads a tensor's value in Python, with {} (return the tensor to have it logged, and "
-    "choose with torch.where)"
-)
+# These lie between a tensor's method and the code that calls it.
+_PLUMBING = ("trainer.accelerate", "torch._", "torch.overrides", "torch.utils._")
 _READERS = frozenset(
     """
     item tolist numpy apply_ map_ map2_ storage _typed_storage _version _cdata share_memory_
@@ -92,7 +90,7 @@ class TorchFunctions(TorchFunctionMode):
             or _reads_an_argument(name, args, kwargs)
             or _hands_out_an_address(name)
         ):
-            self._observer.refuse(READS_A_VALUE.format(_CONVERSIONS.get(name, f".{name}()")))
+            self._observer.refuse(reading_a_value(_CONVERSIONS.get(name, f".{name}()")))
         elif is_assignment and name == "data":
             if _is_same_view(*args):
                 return None
@@ -102,6 +100,22 @@ class TorchFunctions(TorchFunctionMode):
         if self._observer.obstacle or not any(map(is_number, given)):
             return func(*args, **kwargs)
         return call_with_scalars(func, name, args, kwargs, self._new_scalar)
+
+
+def reading_a_value(how: str) -> str:
+    """The obstacle of reading a tensor's value. It names the reader, if that is torch itself."""
+    frame = sys._getframe(1)
+    while frame.f_back and module_of(frame).startswith(_PLUMBING):
+        frame = frame.f_back
+    if package_of(module_of(frame)) == "torch":
+        return (
+            f"torch's {frame.f_code.co_qualname} reads a tensor's value in Python (call it before "
+            "or after the call, or write it with tensors alone)"
+        )
+    return (
+        f"it reads a tensor's value in Python, with {how} (return the tensor to have it logged, "
+        "and choose with torch.where)"
+    )
 
 
 def _reads_an_argument(name: str, args: Any, kwargs: dict[str, Any]) -> bool:

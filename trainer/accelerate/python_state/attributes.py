@@ -18,6 +18,8 @@ _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _TORCH_MODULE = nn.Module.__module__
 # These use an object's `__dict__` only for the attribute that they were asked for.
 _LOOK_UP_ONE_NAME = (_TORCH_MODULE, "functools")
+# `copy` and `pickle` call these, which read all attributes in C.
+_READ_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 
 
 class _SpiedModule(types.ModuleType):
@@ -137,8 +139,9 @@ class AttributeSpy:
             type.__setattr__(cls, method, spying(method))
 
     def _note(self, instance: Any, name: str, reader: str, is_write: bool) -> None:
-        if name == "__dict__":
+        if name in _READ_ALL:
             self._watch_all(instance)
+        if name == "__dict__":
             return
         is_module = issubclass(type(instance), types.ModuleType)
         if is_module and (is_trusted(reader) or name.startswith("__")):

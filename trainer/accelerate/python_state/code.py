@@ -32,7 +32,7 @@ _SETTINGS_OF_LIBRARIES = {
 _RESEEDING = ("manual_seed", "seed", "set_rng_state")
 _CHECKPOINTING = "torch.utils.checkpoint"  # If its rewinding matters, the first check fails.
 # Code that has one of these names can get at a class's attributes without naming them.
-_REFLECTION = {"getattr", "setattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "format"}
+_REFLECTION = set("getattr setattr hasattr vars dir __dict__ attrgetter getmembers format".split())
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
@@ -184,7 +184,7 @@ class CodeTracer:
             elif state.shows_symbols and name in BUILT_INS and name in names.called:
                 state.show(self._watch_global(frame, name), BUILT_INS[name])
             else:
-                state.reach(frame.f_builtins[name], name)
+                state.watch(Place(frame.f_builtins, name, name))
         for name in sorted(names.cells):
             for function in list(self._functions.get(code, ())):
                 cell = function.__closure__[code.co_freevars.index(name)]

@@ -18,7 +18,6 @@ from trainer.accelerate.libraries import is_trusted, package_of
 from trainer.accelerate.python_state.values import is_plain
 
 _WITHOUT_STATE = (
-    enum.Enum,
     range,
     re.Pattern,
     operator.itemgetter,
@@ -80,6 +79,8 @@ def is_constant(value: Any) -> bool:
     kind = type(value)
     if is_plain(value) or kind is object or issubclass(kind, _WITHOUT_STATE):
         return True
+    if issubclass(kind, enum.Enum):
+        return is_trusted(kind.__module__) or _is_only_a_label(value)
     if issubclass(kind, types.ModuleType):
         name = vars(value).get("__name__")
         return package_of(name) in ("torch", "trainer") and is_trusted(name)
@@ -134,7 +135,8 @@ def wrapped_by(value: Any) -> dict[str, Any]:
     if issubclass(kind, property):
         return {"": value.fget, ".fset": value.fset}
     if kind is functools.partial:
-        return {"": value.func, ".args": value.args, ".keywords": value.keywords}
+        arguments = {".args": value.args, ".keywords": value.keywords}
+        return {"": value.func, ".__dict__": vars(value)} | arguments
     if issubclass(kind, weakref.ref):
         return {"()": value()}
     if kind is slice:
@@ -156,6 +158,11 @@ def why_unwatchable(value: Any, path: str) -> str:
     if callable(value):
         return f"it calls `{path}`, which a replay cannot repeat ({advice})"
     return f"it uses `{path}`, a {type(value).__name__}, whose state is hidden ({advice})"
+
+
+def _is_only_a_label(member: enum.Enum) -> bool:
+    """Whether an enumeration's member has a constant value, and no attributes of the user's."""
+    return is_constant(member._value_) and all(name.endswith("_") for name in vars(member))
 
 
 def _module_of_owner(value: Any) -> str | None:

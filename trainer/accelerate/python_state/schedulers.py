@@ -59,6 +59,8 @@ class SchedulerSteps:
             step, groups = scheduler.step, scheduler.optimizer.param_groups
             has_tensors = any(isinstance(group["lr"], Tensor) for group in groups)
         if args or kwargs or has_tensors:
+            if is_trusted(type(scheduler).__module__):
+                self._observer.refuse(f"its scheduler takes an argument or a tensor ({_ADVICE})")
             return step(*args, **kwargs)  # It is then followed like any other code.
         _ = scheduler.optimizer.param_groups  # to have them watched
         with self._observer.paused():

@@ -305,6 +305,8 @@ class PythonState:
         condition = f"({name}.shape, {name}.dtype, {name}.tobytes()) == {found}"
         self.script.require(condition, f"the array `{path}` (a buffer may change freely)")
         self._arrays.append((array, content, path, user_line()))
+        if type(array).__dictoffset__:
+            self.watch_attributes(vars(array), path)
 
     def _read_late(self, place: Place) -> None:
         """Have the script read a number, or a list of them, at this point among its actions."""

@@ -155,7 +155,9 @@ def _is_frozen(x: Any) -> bool:
 
 def _pin(x: Any) -> Any:
     if type(x) is Symbol and x._observer.is_on:
-        _require(x, x._variable, x._value, "whose exact value {} needs")
+        _require(
+            x, x._variable, x._value, "whose exact value {} needs (in arithmetic, it may change)"
+        )
     return value_of(x)
 
 
