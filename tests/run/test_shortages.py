@@ -8,16 +8,18 @@ import resource
 import tempfile
 import threading
 
+import minari
 import numpy as np
 import pytest
 import torch
 
 import trainer
 from support import envs
-from support.runs import metrics, small, train
+from support.runs import held, metrics, small, train
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector import shared_memory
 from trainer.experience import storage
+from trainer.experience.datasets.hdf5_output import Hdf5Output
 from trainer.run import sizes
 from trainer.system.machine import free_file_handles
 
@@ -62,6 +64,12 @@ def test_a_size_beyond_the_memory_is_refused_before_it_is_filled(
     with pytest.raises(trainer.ConfigError, match=says):
         train(tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_sequence_longer_than_the_rollout_is_the_rollout(tmp_path):
+    algorithm = small("PPO", recurrent=True, n_steps=12, sequence_length=1e15)
+    with held(tmp_path, algorithm=algorithm, accelerate=False) as run:
+        assert run.algorithm._length == 12
 
 
 def test_many_layers_count_together(tmp_path, monkeypatch):
@@ -128,6 +136,41 @@ def test_logs_that_cannot_grow_stop_the_run_and_it_resumes(tmp_path, capsys):
     assert any(tmp_path.glob("parts/checkpoints/epoch-*"))
     train(tmp_path / "parts", **settings)
     assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")
+
+
+def test_a_recording_that_cannot_grow_stops_the_run_and_it_resumes(tmp_path):
+    def record(name, epochs):
+        wide = [(trainer.FrameStack, {"n_frames": 150})]
+        settings = {"wrappers": wide, "algorithm": small("A2C"), "accelerate": False}
+        settings |= {"trajectory_dump_dir": tmp_path / name, "eval_every": 0}
+        train(tmp_path / name, n_epochs=epochs, **settings)
+        return [episode.actions.tolist() for episode in minari.MinariDataset(data(name))]
+
+    def data(name):
+        return tmp_path / name / "data"
+
+    first = record("parts", 1)
+    with (
+        pytest.raises(trainer.RunError, match="Cannot write the dataset .* File too large"),
+        limited(resource.RLIMIT_FSIZE, 50_000),
+    ):
+        record("parts", 3)
+    assert minari.MinariDataset(data("parts")).total_episodes == len(first) > 0
+    assert record("parts", 3) == record("whole", 3)
+
+
+@pytest.mark.parametrize("room", [0, 700, 5000, 60_000])
+def test_hdf5_reads_back_what_the_disk_refused(room, tmp_path):
+    arrays = np.random.default_rng(room).random((20, 10_000))
+    with limited(resource.RLIMIT_FSIZE, room):
+        output = Hdf5Output(tmp_path / "file.hdf5", "w")
+        for number, array in enumerate(arrays):
+            output.root[str(number)] = array
+        output.root.flush()
+        found = [output.root[str(number)][:] for number in range(20)]
+        with pytest.raises(OSError, match="File too large"):
+            output.close()
+    assert np.array_equal(found, arrays)
 
 
 def test_few_file_handles_mean_fewer_workers_or_a_refusal():

@@ -60,8 +60,8 @@ class PPO(OnPolicy):
         self.default_eps = 1e-5
         self.optimizer = self.make_optimizer(self.network.parameters())
         # Sequences tile the rollout, so their length divides it.
-        divisors = [n for n in range(1, self.sequence_length + 1) if self.n_steps % n == 0]
-        self._length = max(divisors) if cell else None
+        lengths = range(min(self.sequence_length, self.n_steps), 0, -1)
+        self._length = next(n for n in lengths if self.n_steps % n == 0) if cell else None
 
     def learn(self, experience: Experience, clock: Clock) -> None:
         samples, rows = self.samples(experience, self.gae_lambda)

@@ -26,6 +26,7 @@ from trainer.envs.spec import MASK, EnvSpec
 from trainer.envs.suites import explaining_missing_extras
 from trainer.errors import ConfigError, RunError
 from trainer.experience.datasets.episodes import RecordedEpisode
+from trainer.experience.datasets.hdf5_output import Hdf5Output
 from trainer.storage.archives import write_atomically
 from trainer.storage.folder import written_settings
 
@@ -92,7 +93,7 @@ class MinariWriter:
         self.steps = 0
         self._edges = [0]  # part i holds the episodes from edge i up to edge i + 1
         self._linked = 0  # parts
-        self._part: Any = None
+        self._part: Hdf5Output | None = None
 
     def continues(self, origin: Origin) -> bool:
         """Whether the folder holds the recording that `origin` resumes. Other data is refused."""
@@ -164,12 +165,13 @@ class MinariWriter:
         }
         with self._writing():
             if self._part is None:
-                self._part = self._h5py.File(self._data / ".part.partial", "w")
-            group = self._part.create_group(f"episode_{self.episodes}")
+                self._part = Hdf5Output(self._data / ".part.partial", "w")
+            group = self._part.root.create_group(f"episode_{self.episodes}")
             group.attrs.update(id=self.episodes, total_steps=count)
             for name, array in arrays.items():
                 is_image = array.dtype == np.uint8 and array.ndim > 2
                 group.create_dataset(name, data=array, compression=1 if is_image else None)  # gzip
+            self._part.check()
         self.episodes, self.steps = self.episodes + 1, self.steps + count
 
     def seal(self) -> dict[str, Any]:
@@ -224,10 +226,10 @@ class MinariWriter:
         partial = self._data / ".index.partial"
         if self._linked:
             shutil.copyfile(self._data / _INDEX, partial)
-        with self._h5py.File(partial, "r+" if self._linked else "w") as index:
+        with contextlib.closing(Hdf5Output(partial, "r+" if self._linked else "w")) as index:
             for first, end in itertools.pairwise(self._edges[self._linked :]):
                 for name in (f"episode_{number}" for number in range(first, end)):
-                    index[name] = self._h5py.ExternalLink(_part_name(first), name)
+                    index.root[name] = self._h5py.ExternalLink(_part_name(first), name)
         _put_in_place(partial, _INDEX)
         self._linked = len(self._edges) - 1
 
@@ -245,8 +247,9 @@ class MinariWriter:
         try:
             yield
         except (OSError, RuntimeError) as error:
+            cause = getattr(error, "strerror", None) or error
             raise RunError(
-                f"Cannot write the dataset in {self.folder}: {error}. Its episodes so far are "
+                f"Cannot write the dataset in {self.folder}: {cause}. Its episodes so far are "
                 "whole; run the same command again to go on."
             ) from None
 
