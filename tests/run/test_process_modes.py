@@ -8,6 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import gin
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -168,6 +169,27 @@ def test_warnings_are_still_shown_after_logging_was_taken_over(caplog, monkeypat
     train("run", callbacks=[take_over], n_epochs=1, accelerate=False)
     absl_logging.warning("still heard")
     assert "still heard" in caplog.text
+
+
+def test_an_environment_that_clears_gin_leaves_the_run_its_settings():
+    def make():
+        gin.clear_config()
+        return envs.Walk()
+
+    gin.parse_config("import json\nA2C.gamma = 0.5")
+    with held("run", env_class=make, algorithm=small("A2C"), accelerate=False) as run:
+        assert run.algorithm.gamma == 0.5
+    assert {"import json", "A2C.gamma = 0.5"} <= set(Path("run/config.gin").read_text().split("\n"))
+
+
+@pytest.mark.parametrize("backend", ["DummyVecEnv", "ThreadedVecEnv"])
+def test_an_environment_that_exits_does_not_pass_for_a_finished_run(backend):
+    class Leaving(envs.Walk):
+        def step(self, action):
+            sys.exit()
+
+    with pytest.raises(trainer.RunError, match=r"test_process_modes.py, line \d+, called exit"):
+        train("run", env_class=Leaving, vec_env_class=backend, accelerate=False)
 
 
 def encoder_that(action):

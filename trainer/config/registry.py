@@ -1,4 +1,4 @@
-"""Read access to gin's tables, which it does not publish. Gin is pinned to 0.5 for this."""
+"""Access to gin's tables, which it does not publish. Gin is pinned to 0.5 for this."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -59,6 +59,21 @@ def configurable_of(target: Any) -> Configurable | None:
 def bindings() -> dict[Key, dict[str, Any]]:
     """Gin's live table of bound values, by scope and selector and then by parameter."""
     return _gin._CONFIG
+
+
+class Bookmark:
+    """Gin's bindings and `import` statements as they are now, in case someone clears them."""
+
+    def __init__(self) -> None:
+        self._bindings = dict(_gin._CONFIG)
+        self._imports = set(_gin._IMPORTS)
+
+    def restore_missing(self) -> None:
+        """Put back what has been removed. Whatever has been bound since stays."""
+        for key, values in self._bindings.items():
+            if _gin._CONFIG.get(key) is not values:
+                _gin._CONFIG[key] = values | _gin._CONFIG.get(key, {})
+        _gin._IMPORTS.update(self._imports)
 
 
 def was_called(scope: str, selector: str) -> bool:

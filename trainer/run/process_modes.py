@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
@@ -21,7 +22,8 @@ import torch
 from absl import logging as absl_logging
 from torch import overrides
 
-from trainer.config import imports
+from trainer.config import imports, registry
+from trainer.errors import RunError
 from trainer.run import generators
 
 Modes = dict[str, Any]  # values, by the names of `_MODES`
@@ -144,20 +146,17 @@ class _Claims(NamedTuple):
 
 
 class UsersSide:
-    """The modes of some of the user's code. Inside a `with` block they stand in the process.
+    """The modes of some of the user's code. Inside a `with` block they stand in the process."""
 
-    With `has_generator`, torch's generator is that of `generators.exchange_with_environments` too.
-    """
-
-    def __init__(self, modes: Modes, has_generator: bool = False) -> None:
+    def __init__(self, modes: Modes) -> None:
         self.modes = modes  # while a block runs, those of the side that waits
-        self._has_generator = has_generator
         self._depth = 0
 
     def __enter__(self) -> Self:
         self._depth += 1
         if self._depth == 1:
             self._claims = _Claims.current()
+            self._config = registry.Bookmark()
             self._cross()
         return self
 
@@ -166,11 +165,29 @@ class UsersSide:
         if self._depth == 0:
             self._cross()
             self._claims.renew()
+            self._config.restore_missing()
 
     def _cross(self) -> None:
         self.modes = _exchange(self.modes)
-        if self._has_generator:
-            generators.exchange_with_environments()
+
+
+class _EnvironmentsSide(UsersSide):
+    """The side of environments and modules, which also has its own state of torch's generator."""
+
+    def __exit__(self, *raised: object) -> None:
+        super().__exit__(*raised)
+        error = raised[1]
+        if isinstance(error, SystemExit) and not error.code:  # which would pass for a finished run
+            frames = traceback.extract_tb(error.__traceback__)
+            place = [frame for frame in frames if "_sitebuiltins" not in frame.filename][-1]
+            raise RunError(
+                f"{place.filename}, line {place.lineno}, called exit() before the work was done. "
+                "An environment ends an episode by returning terminated or truncated."
+            ) from None
+
+    def _cross(self) -> None:
+        super()._cross()
+        generators.exchange_with_environments()
 
 
 class TrainersSide:
@@ -217,4 +234,4 @@ def users_side() -> UsersSide:
     """The side on which the run or the command that is under way calls environments."""
     if TrainersSide._active:
         return TrainersSide._active[-1].users
-    return UsersSide(current_modes(), has_generator=True)
+    return _EnvironmentsSide(current_modes())
