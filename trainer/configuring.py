@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gin
+from absl import logging
 
 import trainer
 from trainer.config.applied_config import AppliedConfig
 from trainer.config.imports import extend_import_path
 from trainer.config.setting_types import checked
 from trainer.config.statements import Statements
+from trainer.config.unread_settings import unread_settings
 from trainer.errors import ConfigError
-from trainer.storage.folder import CONFIG_FILE
+from trainer.storage.folder import CONFIG_FILE, written_settings
 
 if TYPE_CHECKING:
     from trainer.run.settings import Settings
@@ -35,6 +37,21 @@ def config_of_run(output_dir: str | os.PathLike) -> Path:
     if not path.is_file():
         raise ConfigError(f"--output_dir: {output_dir} holds no run (it has no {CONFIG_FILE}).")
     return path
+
+
+def statements_of_run(config: Path) -> Statements:
+    """What a stored run's config.gin says, corrected where the run was trained otherwise."""
+    statements = Statements()
+    statements.add_file(str(config))
+    for name, value in unread_settings(written_settings(config.parent)).items():
+        logging.warning(
+            "The release that trained this run did not send %s to its workers. They used %s, and "
+            "so does this command.",
+            name,
+            value,
+        )
+        statements.add_text(f"{name} = {value}", str(config))
+    return statements
 
 
 def require_written(statements: Statements, needs: str, advice: str) -> None:
@@ -98,9 +115,9 @@ def applied(
 
 def unused_bindings(config: AppliedConfig, settings: "Settings") -> list[str]:
     """The bindings that have no effect, which are known once the run is built."""
-    from trainer.run.environments import overridden_bindings
+    from trainer.run.environments import configurables_in_use, overridden_bindings
 
-    return config.without_effect() + overridden_bindings(settings)
+    return config.without_effect(configurables_in_use(settings)) + overridden_bindings(settings)
 
 
 def _import_paths(statements: Statements) -> list[Path]:

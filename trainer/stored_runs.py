@@ -8,8 +8,13 @@ from typing import Any
 
 from trainer.config import registry
 from trainer.config.applied_config import AppliedConfig
-from trainer.config.statements import Statements
-from trainer.configuring import ENVIRONMENT_SETTINGS, applied, config_of_run, require_written
+from trainer.configuring import (
+    ENVIRONMENT_SETTINGS,
+    applied,
+    config_of_run,
+    require_written,
+    statements_of_run,
+)
 from trainer.deploy.saved_policy import HeadMaker, Maker
 from trainer.deploy.scoring import Score, video_path
 from trainer.deploy.stored_run import evaluate_policy, export_policy, policy_of_run
@@ -88,8 +93,7 @@ def _stored_config(
     output_dir: str | os.PathLike, given: dict[str, Any], needs: str
 ) -> Iterator[tuple[Settings, AppliedConfig]]:
     """Inside it, gin holds the bindings of the run's config.gin, and no others."""
-    statements = Statements()
-    statements.add_file(str(config_of_run(output_dir)))
+    statements = statements_of_run(config_of_run(output_dir))
     for name in given:
         statements.unwritten.pop(f"train_rl.{name}", None)
     require_written(statements, needs, "Pass each as a keyword argument, as to trainer.train_rl.")

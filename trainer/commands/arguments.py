@@ -16,6 +16,7 @@ from trainer.configuring import (
     config_of_run,
     load_public_names,
     require_written,
+    statements_of_run,
     unused_bindings,
 )
 from trainer.errors import ConfigError
@@ -64,9 +65,7 @@ def warn_of_unused(config: AppliedConfig, settings: "Settings") -> None:
 
 def read_flags(flags: FlagValues, first: Path | None = None) -> Statements:
     """The gin statements of `first`, the files, the bindings and the flags. Later ones win."""
-    statements = Statements()
-    if first:
-        statements.add_file(str(first))
+    statements = statements_of_run(first) if first else Statements()
     for name in flags.config_file:
         statements.add_file(name)
     for text in flags.config:

@@ -1,6 +1,7 @@
 """Hand statements to gin, refusing what gin would accept and ignore."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import gin
@@ -40,8 +41,11 @@ class AppliedConfig:
                 return f"{binding.where}: {error.message}"
         return error.message
 
-    def without_effect(self) -> list[str]:
-        """Bindings that nothing has read. The user's own functions may yet be called by workers."""
+    def without_effect(self, called_elsewhere: Collection[tuple[str, str]]) -> list[str]:
+        """Bindings that nothing has read, here or under these scopes and selectors elsewhere.
+
+        The user's own functions may yet be called by workers.
+        """
         unused = [
             f"{name} ({binding.where})"
             for name, binding in self._macros.items()
@@ -49,7 +53,7 @@ class AppliedConfig:
         ]
         for (scope, selector, parameter), binding in self._winners.items():
             target = registry.matching(selector)[0]
-            if selector == "trainer.train_rl" and not scope:
+            if (scope, selector) in [("", "trainer.train_rl"), *called_elsewhere]:
                 continue
             called_here = registry.is_ours(target) or registry.is_network(target)
             unnamed_scope = not self._scopes.issuperset(filter(None, scope.split("/")))

@@ -13,7 +13,7 @@ from trainer.config import registry
 
 
 class Parcel(NamedTuple):
-    """A pickled object, with the bindings of the user's own configurables."""
+    """A pickled object, with the bindings that an environment may read."""
 
     data: bytes
     needs_main: bool  # it names a configurable of the main script, which must then run there too
@@ -29,7 +29,7 @@ class Parcel(NamedTuple):
 
 
 def pack(payload: Any) -> Parcel:
-    """Put an object and the user's bindings in a parcel."""
+    """Put an object in a parcel, with the bindings of the user's and of our environments."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     wanted = [(scope, selector) for scope, selector in registry.bindings() if _travels(selector)]
@@ -47,9 +47,11 @@ def pack(payload: Any) -> Parcel:
 
 
 def _travels(selector: str) -> bool:
-    """Bindings of networks and of the trainer stay behind, so that no worker imports torch."""
+    """Bindings of networks and of training stay behind, so that no worker imports torch."""
     configurable = registry.matching(selector)[0]
-    return not registry.is_ours(configurable) and not registry.is_network(configurable)
+    if registry.is_ours(configurable):  # Environments and wrappers lie in that package itself.
+        return configurable.wrapped.__module__.rpartition(".")[0] == "trainer.envs"
+    return not registry.is_network(configurable)
 
 
 class _Pickler(cloudpickle.Pickler):

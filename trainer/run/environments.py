@@ -93,6 +93,24 @@ def overridden_bindings(settings: Settings) -> list[str]:
     return lost
 
 
+def configurables_in_use(settings: Settings) -> list[registry.Key]:
+    """The scope and selector of the environment and of each wrapper, wherever they are built."""
+    factories = [training_factory(settings)]
+    if settings.eval_every:
+        factories.append(evaluation_factory(settings, 0))
+    scoped = registry.scoped_references()
+    keys = []
+    for factory in factories:
+        if environment := factory.configurable():
+            keys.append(("", environment.selector))
+        for part in [factory.source, *(wrapper for wrapper, _ in factory.wrappers)]:
+            if reference := scoped.get(id(part)):
+                keys += [reference.config_key, ("", reference.configurable.selector)]
+            elif found := registry.configurable_of(without_arguments(part)):  # type: ignore[arg-type]
+                keys.append(("", found.selector))
+    return keys
+
+
 def subject_of(settings: Settings) -> str:
     """The name of the environment, or else of the dataset."""
     if settings.has_only_data:

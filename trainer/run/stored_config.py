@@ -7,6 +7,7 @@ from trainer.config import registry
 from trainer.config.effective_config import EffectiveConfig
 from trainer.config.setting_changes import setting_changes, with_later_settings
 from trainer.config.setting_types import Reference
+from trainer.config.unread_settings import unread_settings
 from trainer.errors import ConfigError
 from trainer.run.environments import training_factory
 from trainer.run.offline import normalizes_observations
@@ -41,7 +42,9 @@ def harmless_changes(stored: dict[str, str], config: EffectiveConfig, folder: Pa
     """
     if not stored:
         return []
-    stored = with_later_settings(stored)
+    # A value that was passed from Python, and not bound, did reach the workers.
+    unread = {name: value for name, value in unread_settings(stored).items() if _is_bound(name)}
+    stored = with_later_settings(stored) | unread
     # One of ours is on one side only if it is new in this release, or its owner was swapped.
     changes = setting_changes(stored, config.settings, matters_alone=is_users_setting)
     if refused := [text for name, text in changes.items() if name in config.fixed]:
@@ -58,6 +61,12 @@ def is_users_setting(name: str) -> bool:
     owner = name.rpartition(".")[0].split("/")[-1]
     found = registry.matching(owner)
     return not (found and registry.is_ours(found[0]))
+
+
+def _is_bound(name: str) -> bool:
+    scope, _, setting = name.rpartition("/")
+    owner, _, parameter = setting.partition(".")
+    return parameter in registry.bindings().get((scope, f"trainer.{owner}"), {})
 
 
 def _absolute_paths(settings: Settings) -> dict[str, Path]:
