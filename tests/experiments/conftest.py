@@ -9,6 +9,7 @@ CONFIG = """
 import lab
 train_rl.env_class = @Guess
 train_rl.vec_env_class = @DummyVecEnv
+train_rl.one_env_per_process = False  # or else a spare environment meets the gate first
 train_rl.n_envs = 2
 train_rl.steps_per_epoch = 32
 train_rl.total_steps = 96

@@ -3,6 +3,7 @@
 The nodes cannot see the folder that holds the user's code and the runs.
 """
 
+import dataclasses
 import os
 import re
 import signal
@@ -15,6 +16,7 @@ import trainer
 from benchmarks import sealed_ray
 from support.envs import Costly
 from support.runs import metrics, start, survivors
+from support.worlds import Belt
 from trainer.envs.factory import EnvFactory
 
 pytestmark = pytest.mark.skipif(not sealed_ray.is_sealed(), reason="Run it through test_ray.py.")
@@ -96,6 +98,13 @@ def test_ray_vec_env_carries_info(cluster):
             step = envs.step(np.zeros(2, int))
         assert step.info["cost"].tolist() == [0.5, 2]
         assert step.episodes[0].info_totals == {"cost": 5}
+
+
+def test_ray_vec_env_parts_environments_that_share_a_world(cluster):
+    factory = dataclasses.replace(EnvFactory.resolve(None, Belt), one_per_process=None)
+    with trainer.RayVecEnv(factory, 3, cluster.address) as envs:
+        envs.reset(0)
+        assert envs.step(np.zeros(3, int)).obs["observation"].tolist() == [[1], [1], [1]]
 
 
 def test_a_sweep_over_ray_vec_env_names_an_environment_that_dies(cluster, config, tmp_path):
