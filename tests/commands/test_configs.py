@@ -13,6 +13,7 @@ from PIL import Image
 
 import trainer
 from support.runs import ALGORITHMS, BOX_ONLY, ROOT, contents, metrics, small, train
+from trainer.config.setting_changes import setting_changes
 from trainer.storage.folder import locked
 
 BASE = """train_rl.env_name = 'CartPole-v1'
@@ -309,6 +310,19 @@ def test_what_config_gin_cannot_hold_is_never_silently_dropped(cli):
     assert cli("evaluate", "--output_dir=out", "--config=train_rl.wrappers = []")[0] == 0
     status, _, err = cli("export", "--output_dir=out", "--to=p.onnx")
     assert status == 0 and "<lambda>" in err
+
+
+def test_a_function_that_gin_names_is_stored_by_that_name(cli):
+    Path("making.py").write_text(
+        "import gymnasium\ndef pole(): return gymnasium.make('CartPole-v1')"
+    )
+    named = "--config=train_rl.env_name = None\ntrain_rl.env_class = 'making:pole'"
+    assert cli(*RUN, named)[0] == 0
+    assert cli("evaluate", "--output_dir=out", "--episodes=1")[0] == 0
+    now = {"train_rl.env_class": "'making:pole'"}
+    assert not setting_changes({"train_rl.env_class": "<pole>"}, now, bool)
+    assert setting_changes({"train_rl.env_class": "<cart>"}, now, bool)
+    assert setting_changes({"train_rl.env_class": "'other:pole'"}, now, bool)
 
 
 def test_a_metric_that_never_comes_and_a_stretched_epsilon_are_announced(cli):

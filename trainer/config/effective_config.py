@@ -8,7 +8,7 @@ import os
 import re
 from typing import Any
 
-from trainer.config import registry
+from trainer.config import imports, registry
 from trainer.config.schedules import Ramp
 from trainer.config.setting_types import FIXED, convert, has_mark
 from trainer.config.statements import FROM_PYTHON, sequence_text
@@ -154,6 +154,8 @@ class EffectiveConfig:
             return self._reference([], configurable, **given)
         if inspect.isclass(value) and value.__module__ != "__main__":
             return repr(f"{value.__module__}:{value.__qualname__}")
+        if name := imports.name_that_loaded(value):
+            return repr(name)
         return f"{_UNWRITABLE}{getattr(target, '__qualname__', type(target).__qualname__)}>"
 
     def _reference(

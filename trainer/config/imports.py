@@ -15,6 +15,7 @@ from trainer.errors import ConfigError, nearest, suggestion
 
 Surrounding = Callable[[str], contextlib.AbstractContextManager[Any]]  # takes a module's name
 _surroundings: list[Surrounding] = [contextlib.nullcontext]
+_loaded: dict[str, Any] = {}  # what each 'module:name' has stood for
 
 
 @contextlib.contextmanager
@@ -63,7 +64,7 @@ def load(name: str, setting: str) -> Any:
     module, _, path = name.partition(":")
     import_module(module, setting)  # first, so that the errors below are never the module's own
     try:
-        return pkgutil.resolve_name(name)
+        _loaded[name] = pkgutil.resolve_name(name)
     except ValueError:
         raise ConfigError(f"{setting}: write 'module:Name', not '{name}'.", setting) from None
     except AttributeError as error:
@@ -71,6 +72,12 @@ def load(name: str, setting: str) -> Any:
         public = [item for item in dir(error.obj) if not item.startswith("_")]
         message = f"{module} has no '{missing}'.{suggestion(missing, public)}"
         raise ConfigError(message, setting) from None
+    return _loaded[name]
+
+
+def name_that_loaded(value: Any) -> str | None:
+    """The 'module:name' by which a config has named this object, if one has."""
+    return next((name for name, loaded in _loaded.items() if loaded is value), None)
 
 
 def _configurable(name: str, setting: str) -> Any:

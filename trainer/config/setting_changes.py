@@ -1,5 +1,6 @@
 """Compare the settings that something was stored with to those that it is given now."""
 
+import re
 from collections.abc import Callable, Mapping
 
 # Settings that an earlier release did not have, each with the value that its runs amount to.
@@ -41,6 +42,17 @@ def setting_changes(
     for name in sorted({*stored, *current}):
         old, new = stored.get(name), current.get(name)
         is_on_both_sides = old is not None and new is not None
-        if old != new and (is_on_both_sides or matters_alone(name)):
+        if not _is_same(old, new) and (is_on_both_sides or matters_alone(name)):
             changes[name] = f"{name} = {new or 'unset'} (was {old or 'unset'})"
     return changes
+
+
+def _is_same(old: str | None, new: str | None) -> bool:
+    """The first release stored a function that was named 'module:make' as `<make>`."""
+    if old is None or new is None or "<" not in old:
+        return old == new
+    return _with_bare_names(old) == _with_bare_names(new)
+
+
+def _with_bare_names(text: str) -> str:
+    return re.sub(r"'[\w.]+:([\w.]+)'", r"<\1>", text)
