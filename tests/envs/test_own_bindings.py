@@ -66,7 +66,7 @@ def test_a_run_whose_workers_used_the_default_goes_on_with_it(cli):
     assert len(trainer.evaluate("run", 1)["returns"]) == 1
 
     status, _, err = cli(*run, *QUICK, f"--config={STACKED}FrameStack.n_frames = 2")
-    assert status == 2 and "FrameStack.n_frames = 2 (was 4)" in err
+    assert status == 2 and "FrameStack.n_frames = 2 (was 4)" in err and "only --output_dir" in err
     status, _, err = cli(*run, "--config=train_rl.n_epochs = 2")
     assert status == 0 and "They used 4" in err and len(metrics("run")) == 2
     assert "FrameStack.n_frames = 4" in Path("run/config.gin").read_text()

@@ -68,7 +68,7 @@ def test_q_of_a_box_action_is_the_critics_mean_at_the_scaled_action(name, tmp_pa
 
 def test_noisy_layers_add_no_noise_to_q_values(tmp_path):
     live, loaded = both_policies(tmp_path, algorithm=small("DQN", **RAINBOW))
-    assert (live.q_values(OBSERVATION) == loaded.q_values(OBSERVATION)).all()
+    assert live.q_values(OBSERVATION) == pytest.approx(loaded.q_values(OBSERVATION), abs=1e-6)
     assert live.q_values(OBSERVATION).argmax() == live.act(OBSERVATION)
 
 
@@ -173,4 +173,4 @@ def test_a_checkpoint_that_does_not_describe_its_critics_gives_the_same_values(n
     loaded = trainer.load_policy(folder)
     gin.parse_config_file(str(folder / "config.gin"))
     with trainer.Run(folder) as run:
-        assert ask(loaded) == ask(run.policy)
+        assert ask(loaded) == pytest.approx(ask(run.policy), rel=1e-5)

@@ -48,6 +48,11 @@ def harmless_changes(stored: dict[str, str], config: EffectiveConfig, folder: Pa
     # One of ours is on one side only if it is new in this release, or its owner was swapped.
     changes = setting_changes(stored, config.settings, matters_alone=is_users_setting)
     if refused := [text for name, text in changes.items() if name in config.fixed]:
+        if unread:
+            refused.append(
+                f"The release that trained it did not send {', '.join(unread)} to its workers, "
+                "which used the default. To go on as it was trained, give only --output_dir."
+            )
         raise ConfigError(
             f"{folder} holds a run that this config does not fit. Nothing was changed.\n  "
             + "\n  ".join(refused)
