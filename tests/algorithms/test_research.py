@@ -131,9 +131,43 @@ class Wide(Beta):
         return torch.distributions.Normal(self.output(latent), 1.0)
 
 
+class Narrow(trainer.Head):
+    def __init__(self, spec, inputs):
+        super().__init__(spec)
+
+    def forward(self, latent, mask):
+        return torch.distributions.Categorical(logits=latent[:, :1])
+
+
+class Mixed(Narrow):
+    def forward(self, latent, mask):
+        weights = torch.distributions.Categorical(logits=latent)
+        return torch.distributions.MixtureSameFamily(weights, torch.distributions.Normal(latent, 1))
+
+
+class Transformed(Narrow):
+    """A Gaussian with a mean of 3 and a deviation of 2, for which torch has no mode or entropy."""
+
+    def forward(self, latent, mask):
+        base = torch.distributions.Normal(torch.ones_like(latent[:, :2]), 1)
+        stretch = torch.distributions.AffineTransform(1, 2)
+        return torch.distributions.TransformedDistribution(base, stretch)
+
+
+def test_a_transformed_distribution_has_a_mode_and_an_entropy(tmp_path):
+    algorithm = small("PPO", head_class=Transformed)
+    with held(tmp_path, **COSTLY, algorithm=algorithm, accelerate=False) as run:
+        distribution = run.algorithm.policy.head(torch.zeros(20_000, 2), None)
+    assert distribution.mode()[0].tolist() == [3, 3]
+    exact = 2 * torch.distributions.Normal(3, 2).entropy().item()
+    assert distribution.entropy().mean().item() == pytest.approx(exact, abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("settings", "discrete", "message"),
     [
+        ({"head_class": Narrow}, True, r"a Categorical of \d options .* gave one of 1"),
+        ({"head_class": Mixed}, False, "MixtureSameFamily, which lacks a `mode`"),
         ({"head_class": Forgetful}, False, r"the extra 'other' from `act` of shape \[3\]"),
         ({"head_class": Undeclared}, False, "returns 'twice', which is in neither"),
         ({"head_class": Wide}, False, r"an action of shape \[3, 2\] .* gave \[3, 4\]"),

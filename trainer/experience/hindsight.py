@@ -45,13 +45,16 @@ class Hindsight(Uniform):
             raise ConfigError(
                 "Hindsight needs a Dict observation with arrays 'achieved_goal' and 'desired_goal'."
             )
-        if self.return_steps != 1:
-            raise ConfigError("Hindsight needs return_steps = 1.")
         if algorithm.setup.with_env is None:
             raise ConfigError("Hindsight needs an evaluation environment, to judge its goals.")
         self._with_env = algorithm.setup.with_env
         goals = np.zeros((2, *leaves[_ACHIEVED].shape), leaves[_ACHIEVED].dtype)
         self._with_env(judge_goals, goals, goals)  # so that a missing method is found now
+
+    def set_horizon(self, gamma: float, return_steps: int) -> None:
+        if return_steps != 1:
+            raise ConfigError("Hindsight needs return_steps = 1.")
+        super().set_horizon(gamma, return_steps)
 
     def sample(self, experience: Experience, size: int, progress: float = 0.0) -> Batch:
         batch = super().sample(experience, size)

@@ -43,8 +43,12 @@ class Uniform:
     def prepare(self, algorithm: Replaying) -> None:
         """Take what it needs from the algorithm. Called once, before training."""
         self.rng = algorithm.rng
-        self.gamma = algorithm.gamma
-        self.return_steps = algorithm.return_steps
+        self.set_horizon(algorithm.gamma, algorithm.return_steps)
+
+    def set_horizon(self, gamma: float, return_steps: int) -> None:
+        """Take the discount, and the number of steps whose rewards a transition sums."""
+        self.gamma = gamma
+        self.return_steps = return_steps
 
     def sample(self, experience: Experience, size: int, progress: float = 0.0) -> Batch:
         """A batch of `size` transitions. `progress` is the share of the run that is done."""

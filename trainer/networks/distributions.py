@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from trainer.errors import ConfigError
 
 ILLEGAL = -1e8  # finite, so that 0 × its log-probability is 0
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -153,20 +155,52 @@ class FromTorch:
         return self.distribution.sample()
 
     def mode(self) -> Tensor:
-        return self.distribution.mode
+        """The likeliest action. For a transformed distribution, its base's, transformed."""
+        try:
+            return _mode_of(self.distribution)
+        except NotImplementedError:
+            self._refuse("a `mode`")
 
     def log_prob(self, action: Tensor) -> Tensor:
         return _sum_entries(self.distribution.log_prob(action))
 
     def entropy(self) -> Tensor:
-        return _sum_entries(self.distribution.entropy())
+        """Where torch has no formula, as for the tanh of a Gaussian, one sample's estimate."""
+        try:
+            return _sum_entries(self.distribution.entropy())
+        except NotImplementedError:
+            if not self.distribution.has_rsample:
+                self._refuse("an `entropy`")
+        return -self.log_prob(self.distribution.rsample())
 
     def support(self) -> tuple[Tensor | None, Tensor, Tensor | float]:
         """The terms of an expectation, as `Categorical` or `SquashedGaussian` gives them."""
         if isinstance(self.distribution, torch.distributions.Categorical):
             return Categorical(self.distribution.logits).support()
+        if not self.distribution.has_rsample:
+            self._refuse("an `rsample`")
         action = self.distribution.rsample()
         return action, self.log_prob(action)[:, None], 1.0
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise ConfigError(
+            f"The head returns a {type(self.distribution).__name__}, which lacks {what}. Return an "
+            "object of your own instead, with the methods of trainer.Distribution."
+        )
+
+
+def _mode_of(distribution: torch.distributions.Distribution) -> Tensor:
+    if isinstance(distribution, torch.distributions.Independent):
+        return _mode_of(distribution.base_dist)
+    try:
+        return distribution.mode
+    except NotImplementedError:
+        if not isinstance(distribution, torch.distributions.TransformedDistribution):
+            raise
+    action = _mode_of(distribution.base_dist)
+    for transform in distribution.transforms:
+        action = transform(action)
+    return action
 
 
 def _sum_entries(x: Tensor) -> Tensor:

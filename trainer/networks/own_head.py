@@ -9,6 +9,8 @@ from torch import Tensor
 
 from trainer.envs.spec import EnvSpec
 from trainer.errors import ConfigError
+from trainer.networks.actions import Enumerated
+from trainer.networks.distributions import FromTorch
 from trainer.networks.heads import Head
 from trainer.storage.archives import check_storable
 
@@ -48,8 +50,23 @@ def _try_out(head: Head, spec: EnvSpec, latent: Tensor) -> None:
             "its `initial_state`."
         )
     output = head(latent, mask)
+    if isinstance(output, FromTorch):
+        _require_all_options(head, spec, output.distribution)
     if not isinstance(output, Tensor) and (log_prob := getattr(output, "log_prob", None)):
         _require_shape(head, "`log_prob`", log_prob(action), ())
+
+
+def _require_all_options(head: Head, spec: EnvSpec, distribution: Any) -> None:
+    """A categorical over too few actions would never take the others."""
+    if not isinstance(distribution, torch.distributions.Categorical) or not spec.choices:
+        return
+    count = head.packed.count if isinstance(head.packed, Enumerated) else max(spec.choices)
+    options = distribution.param_shape[-1]
+    if options != count:
+        raise ConfigError(
+            f"{type(head).__name__} must give a Categorical of {count} options for "
+            f"{spec.action_space}, and gave one of {options}."
+        )
 
 
 def _require_shape(head: Head, what: str, value: Any, shape: tuple[int, ...]) -> None:

@@ -32,6 +32,7 @@ from trainer.networks.base_optimizer import BaseOptimizer
 PLAIN = (type(None), bool, int, float, str, bytes, np.number, np.bool_)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 SEQUENCES = (list, collections.deque)
+LONGEST_SEARCHED = 256  # for networks and optimisers. A longer container is taken for data.
 
 # These hold nothing that a checkpoint should: they never change, or the run saves them itself.
 _STATELESS = (

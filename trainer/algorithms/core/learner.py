@@ -12,13 +12,15 @@ from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, datacla
 import gin
 import numpy as np
 import torch
+from absl import logging
 from torch import Tensor, nn
 
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.nests import leaves, map_nest
+from trainer.accelerate.observer import Observer
 from trainer.algorithms.core.clock import Clock
-from trainer.algorithms.core.inventory import Inventory
-from trainer.algorithms.core.optimizers import OptimizerChoice
+from trainer.algorithms.core.inventory import LONGEST_SEARCHED, Inventory
+from trainer.algorithms.core.optimizers import OptimizerChoice, is_followed, replace_setting
 from trainer.algorithms.core.untrained import UntrainedWatch
 from trainer.config.setting_types import (
     FIXED,
@@ -115,12 +117,14 @@ class Learner(nn.Module):
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
     chosen_by: ClassVar[str]  # the setting that an error points to, if it is about no other
+    _read_by_build: ClassVar[frozenset[str]] = frozenset()  # our settings that only it reads
     not_saved: ClassVar[Sequence[str]] = (
         "setup",
         "captured",
         "_inferences",
         "_update",
         "_untrained",
+        "_warned_of",
     )
 
     # What `make_optimizer` uses where the settings say nothing. None is the optimiser's own eps.
@@ -135,6 +139,10 @@ class Learner(nn.Module):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if cls.__module__.startswith("trainer."):
+            declared = inspect.get_annotations(cls)
+            fixed = {name for name, kind in declared.items() if has_mark(kind, FIXED)}
+            cls._read_by_build |= fixed - {"gamma"}
         if "__init__" not in vars(cls):
             _prepare_defaults(cls)
             dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False)
@@ -209,6 +217,7 @@ class Learner(nn.Module):
         self.spec = self.setup.spec
         self.n_envs = self.setup.n_envs
         self._has_chosen_optimizer = False
+        self._warned_of: set[str] = set()  # settings that were assigned too late
         self.rng = np.random.default_rng(derive_seed(self.setup.seed, SAMPLING))
         self.captured: list[Captured] = []
         self._inferences: dict[Any, Captured] = {}
@@ -229,14 +238,36 @@ class Learner(nn.Module):
         self.update = self._counted_update  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A new `learning_rate` or `max_grad_norm` reaches the optimisers that had the old one."""
-        if name in ("learning_rate", "max_grad_norm") and "_untrained" in vars(self):
-            if name in self._schedules and value is not vars(self)[name]:
-                self.refuse(f"has a schedule for its {name}, so it cannot be assigned", name)
-            for part in self.modules():
-                if isinstance(part, BaseOptimizer) and getattr(part, name) is vars(self).get(name):
-                    setattr(part, name, value)
+        """A setting that is assigned after `build` takes effect, or a warning names it."""
+        if name in ("learning_rate", "max_grad_norm") and self._is_built():
+            self._pass_to_optimizers(name, value)
+        elif name in self._read_by_build and self._is_built() and value != getattr(self, name):
+            self._warn_of_assignment(name, "it shapes what has been built. Set it for a new run")
         super().__setattr__(name, value)
+
+    def _is_built(self) -> bool:
+        return hasattr(self, "_untrained")
+
+    def _pass_to_optimizers(self, name: str, value: Any) -> None:
+        """Give a new `learning_rate` or `max_grad_norm` to the optimisers made with the old one."""
+        old = getattr(self, name, None)
+        if value is old:
+            return
+        if name in self._schedules:
+            self.refuse(f"has a schedule for its {name}, so it cannot be assigned", name)
+        if callable(value):
+            self.refuse(f"takes a schedule for its {name} only when it is built", name)
+        if Observer.current is not None and Observer.current.is_on:
+            Observer.current.refuse(f"it assigns to `self.{name}` (do that in `prepare`)")
+        is_taken = replace_setting(Inventory(self, LONGEST_SEARCHED), name, old, value)
+        if not is_taken and name == "learning_rate" and value != old:
+            self._warn_of_assignment(name, "each optimiser has a scheduler, or a rate of its own")
+
+    def _warn_of_assignment(self, name: str, reason: str) -> None:
+        if name not in self._warned_of:
+            self._warned_of.add(name)
+            owner = type(self).__name__
+            logging.warning("Assigning %s.%s may have no effect: %s.", owner, name, reason)
 
     def _require_optimizer_settings_used(self) -> None:
         """Refuse `optimizer_class` and `optimizer_kwargs` where `build` has passed over them."""
@@ -246,8 +277,7 @@ class Learner(nn.Module):
             is_redefined = sum(name in vars(cls) for cls in type(self).__mro__) > 1
             if not getattr(self, name) or is_redefined:
                 continue
-            held = Inventory(self, longest=256).objects.values()
-            if not any(isinstance(x, torch.optim.Optimizer) for x in held):
+            if not is_followed(Inventory(self, LONGEST_SEARCHED), getattr(self, name)):
                 self.refuse(
                     f"has an {name}, but its `build` does not use it. Make the optimisers with "
                     "`self.make_optimizer(parameters)`",
@@ -293,14 +323,28 @@ class Learner(nn.Module):
         clock = self.setup.clock
         means = self.setup.means
         self._untrained.before_update(clock.epoch)
-        metrics = self._update(*args, **kwargs) or {}
+        metrics = self._update(*args, **kwargs)
         clock.gradient_steps += 1
+        if metrics is None:
+            return {}
+        if not isinstance(metrics, dict):
+            self.refuse("must return a dict from `update`, such as {'loss/q': loss}, or nothing")
         for tag, value in metrics.items():
-            if type(value) is float:
-                if not math.isfinite(value):
-                    raise RunError(_not_finite(tag, value, clock))
-                means.add(tag, value)
+            if type(value) is not float:
+                if tag == "td_error" or not _is_one_number(value):
+                    continue
+                value = float(np.asarray(value).item())
+            if not math.isfinite(value):
+                raise RunError(_not_finite(tag, value, clock))
+            means.add(tag, value)
         return metrics
+
+
+def _is_one_number(value: Any) -> bool:
+    """Whether it is an int, or NumPy's number or array of one. A flag is not."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.size == 1 and value.dtype.kind in "iuf"
+    return type(value) is int
 
 
 def _rows_of(rows: slice | np.ndarray, leaf: Any) -> Any:

@@ -58,6 +58,12 @@ class OffPolicy(Algorithm):
         """Whether it learns from a dataset alone, when it is built with these settings."""
         return cls.offline
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new `gamma` or `return_steps` reaches the sampler."""
+        super().__setattr__(name, value)
+        if name in ("gamma", "return_steps") and hasattr(self, "replay"):
+            self.replay.set_horizon(self.gamma, self.return_steps)
+
     @property
     def cycle_steps(self) -> int:
         return self.train_freq

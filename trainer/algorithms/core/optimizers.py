@@ -1,4 +1,4 @@
-"""From the settings `optimizer_class` and `optimizer_kwargs` to an optimiser."""
+"""From a learner's settings to its optimisers."""
 
 import functools
 import inspect
@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
+from trainer.algorithms.core.inventory import Inventory
 from trainer.config.setting_types import Reference, convert
 from trainer.errors import ConfigError
 from trainer.networks.base_optimizer import BaseOptimizer, parameter_list
@@ -77,3 +78,37 @@ class OptimizerChoice:
             )
         if issubclass(kind, optim.SparseAdam):
             raise ConfigError(f"{setting} cannot be {name}: the gradients are dense.", setting)
+
+
+def is_followed(held: Inventory, setting: Any) -> bool:
+    """Whether one of torch's optimisers is as `optimizer_class`, or `optimizer_kwargs`, says."""
+    optimizers = [x for x in held.objects.values() if isinstance(x, optim.Optimizer)]
+    if isinstance(setting, Mapping):
+        wanted = {key: tuple(x) if isinstance(x, list) else x for key, x in setting.items()}
+        return any(_has_options(optimizer, wanted) for optimizer in optimizers)
+    kind = setting.func if isinstance(setting, functools.partial) else setting
+    if not inspect.isclass(kind):  # A function may make any.
+        return bool(optimizers)
+    return any(type(optimizer).__name__ == kind.__name__ for optimizer in optimizers)
+
+
+def _has_options(optimizer: optim.Optimizer, wanted: Mapping[str, Any]) -> bool:
+    """An option that it takes and does not keep in its `defaults` is taken on trust."""
+    found = {key: tuple(x) if isinstance(x, list) else x for key, x in optimizer.defaults.items()}
+    taken = inspect.signature(type(optimizer)).parameters
+    return all(found[key] == x if key in found else key in taken for key, x in wanted.items())
+
+
+def replace_setting(held: Inventory, name: str, old: Any, new: Any) -> bool:
+    """Give `new` to the optimisers whose setting `name` is the object `old`. Says if any was."""
+    is_taken = False
+    for holder in held.objects.values():
+        if isinstance(holder, BaseOptimizer) and getattr(holder, name) is old:
+            setattr(holder, name, new)
+            is_taken = True
+        elif isinstance(holder, optim.Optimizer) and name == "learning_rate":
+            for group in holder.param_groups:
+                if group.get("lr") is old and "initial_lr" not in group:  # it has no scheduler
+                    group["lr"] = new
+                    is_taken = True
+    return is_taken

@@ -9,9 +9,10 @@ import torch
 from absl import logging
 from torch import Tensor, optim
 
+from trainer.accelerate.python_state.values import same
 from trainer.algorithms.core.inventory import GENERATORS, SEQUENCES, Kind, items
 from trainer.algorithms.core.learner import Learner
-from trainer.algorithms.core.saving import MAKEABLE, AsBuilt
+from trainer.algorithms.core.saving import MAKEABLE, AsBuilt, entries_of
 
 
 def restore(learner: Learner, built: AsBuilt, state: dict[str, Any]) -> None:
@@ -58,6 +59,11 @@ class _Restoring:
             return
         removed = self._decode_each(change.get("removed", ()))
         assigned = dict(self._decode_each(change.get("assigned", ())))
+        # An equal number stays the object that it is, by which optimisers follow a new rate.
+        present = entries_of(holder, self._kinds.get(name, Kind.UNKNOWN))
+        for key, value in assigned.items():
+            if type(value) is float and same(present.get(key), value):
+                assigned[key] = present[key]
         if isinstance(holder, (*SEQUENCES, dict, set)) and self._kinds.get(name) is not Kind.OBJECT:
             kept = {} if change.get("cleared") else items(holder)
             for key in removed:

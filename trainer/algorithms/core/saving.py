@@ -109,7 +109,7 @@ class Saving:
                 self._lose(path, value)
                 return
             self.attributes[name] = value
-            if id(value) not in self._built.names and not _is_weight(value):
+            if id(value) not in self._built.names and not is_weight(value):
                 record["is_new"] = True
                 record["on_cpu"] = isinstance(value, Tensor) and value.is_cpu
         if name not in self._built.objects:
@@ -148,7 +148,7 @@ class Saving:
             except _UnsavableError as error:
                 self._lose(path, error.args[0])
         if isinstance(holder, Tensor) and not before:
-            before = {"requires_grad": False, "grad": None} if not _is_weight(holder) else {}
+            before = {"requires_grad": False, "grad": None} if not is_weight(holder) else {}
 
         assigned = []
         for key, value in now.items():
@@ -209,7 +209,7 @@ def _bound(function: types.FunctionType) -> tuple[Any, ...]:
 
 def _is_makeable(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray):
-        return not _is_weight(value) and _is_storable(value)
+        return not is_weight(value) and _is_storable(value)
     if isinstance(value, collections.defaultdict):
         factory = value.default_factory
         if factory is not None and factory not in MAKEABLE.values():
@@ -245,14 +245,17 @@ def _is_storable(value: Any) -> bool:
     return True
 
 
-def _is_weight(value: Any) -> bool:
+def is_weight(value: Any) -> bool:
+    """Whether it is a parameter, or a plain tensor that is trained like one."""
     return isinstance(value, Tensor) and (
         isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
     )
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
+    if nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return id(tensor)
+    return tensor.untyped_storage().data_ptr()
 
 
 def _memory_of_weights(inventory: Inventory, buffers: bool) -> set[int]:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from trainer.algorithms.core.inventory import Inventory
 from trainer.algorithms.core.learner import Learner
 from trainer.algorithms.core.restoring import restore
-from trainer.algorithms.core.saving import LONGEST_CONTAINER, AsBuilt, Saving
+from trainer.algorithms.core.saving import LONGEST_CONTAINER, AsBuilt, Saving, is_weight
 from trainer.networks.base_optimizer import BaseOptimizer
 
 
@@ -56,7 +56,7 @@ class AlgorithmState:
                         tensor.copy_(saved[name])
 
     def _networks(self) -> Iterator[dict[str, Tensor]]:
-        """The weights of each child module, and of each module in a container or a helper."""
+        """The weights of each child module and each other module, and those of no module."""
         seen = set(self._algorithm.modules())
         for name, child in self._algorithm.named_children():
             yield weights_of(child, f"{name}.")
@@ -64,6 +64,14 @@ class AlgorithmState:
             if isinstance(module, nn.Module) and module not in seen:
                 seen.update(module.modules())
                 yield weights_of(module, f"{name}.")
+        in_modules = {
+            weight
+            for module in seen - {self._algorithm}
+            for weight in module.parameters(recurse=False)
+        }
+        for name, weight in self._as_built.objects.items():
+            if is_weight(weight) and weight not in in_modules:
+                yield {name: weight}
 
     def _warn_of(self, lost: dict[str, str]) -> None:
         new = [f"{name} ({kind})" for name, kind in lost.items() if name not in self._named]

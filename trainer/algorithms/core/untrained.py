@@ -4,11 +4,10 @@ import torch
 from absl import logging
 from torch import Tensor, nn, optim
 
-from trainer.algorithms.core.inventory import Inventory
+from trainer.algorithms.core.inventory import LONGEST_SEARCHED, Inventory
 from trainer.networks.base_optimizer import BaseOptimizer, LossProbe
 
 _LONGEST_WAIT = 4096  # updates between two reviews
-_LONGEST_CONTAINER = 256  # A longer one is taken for data, and not searched for networks.
 
 
 class UntrainedWatch:
@@ -34,7 +33,7 @@ class UntrainedWatch:
             self._review()
 
     def _review(self) -> None:
-        objects = Inventory(self._learner, _LONGEST_CONTAINER).objects
+        objects = Inventory(self._learner, LONGEST_SEARCHED).objects
         unowned = _unowned(objects)
         self._settle(unowned)
         suspects = [parameter for parameter in unowned if parameter not in self._settled]
@@ -83,4 +82,5 @@ def _unowned(objects: dict[str, object]) -> dict[Tensor, str]:
         x: name
         for name, x in objects.items()
         if isinstance(x, Tensor) and x.requires_grad and x.is_leaf and x not in owned
+        if not nn.parameter.is_lazy(x)
     }
