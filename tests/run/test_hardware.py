@@ -21,9 +21,10 @@ from trainer.run.settings import Settings
         (Dict(arm=Discrete(3), eye=Box(0, 1, (40, 40))), "cuda"),
     ],
 )
-def test_a_gpu_is_chosen_where_the_default_encoder_convolves(space, device, monkeypatch):
+def test_a_gpu_is_chosen_for_the_nature_network(space, device, monkeypatch):
     spec = EnvSpec.of(space, Discrete(2))
     layers = Policy(spec, "stochastic", {}, [], "relu").modules()
-    assert any(isinstance(layer, torch.nn.Conv2d) for layer in layers) == (device == "cuda")
+    kernels = [layer.kernel_size for layer in layers if isinstance(layer, torch.nn.Conv2d)]
+    assert ((8, 8) in kernels) == (device == "cuda")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert choose_accelerator(Settings(), spec).device == device

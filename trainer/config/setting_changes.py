@@ -27,6 +27,8 @@ def with_later_settings(stored: Mapping[str, str]) -> dict[str, str]:
         owner = stored.get(f"train_rl.{role}", "").removeprefix("@")
         if f"{owner}.learning_rate" in stored:
             later |= {f"{owner}.{name}": value for name, value in settings.items()}
+        if f"{owner}.log_std_init" in stored:  # The default, under which a run keeps its units.
+            later[f"{owner}.rescale_actions"] = "True"
     return {**stored, **{name: value for name, value in later.items() if name not in stored}}
 
 

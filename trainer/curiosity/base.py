@@ -98,7 +98,8 @@ class Curiosity(Learner):
         if "_reader" not in self._modules:
             normalizer = Normalizer(self.spec, self.setup.normalize_observations)
             try:
-                self._reader = Reader(self.spec, normalizer, self.keys)
+                planes = self.setup.conventions.convolves_planes
+                self._reader = Reader(self.spec, normalizer, self.keys, planes)
             except ConfigError as error:
                 problem = error.message.removeprefix("actor_keys or critic_keys: ")
                 self.refuse(f"cannot read the observation: {problem.rstrip('.')}", "keys")

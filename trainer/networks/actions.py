@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from trainer.envs.spec import EnvSpec
+from trainer.networks.conventions import ActionUnits
 from trainer.networks.distributions import masked, random_choice
 
 MAX_JOINT_ACTIONS = 4096
 _OPEN_REACH = 14.6
 _UNBOUNDED = 1e30  # Gymnasium's environments often write "no limit" as the largest float
+NO_REAL_LIMIT = 1e9  # from which on a bound says nothing of the size of a good action
 
 
 def is_continuous(spec: EnvSpec) -> bool:
@@ -24,6 +26,40 @@ def is_enumerable(spec: EnvSpec) -> bool:
     """Whether actions are discrete, and few enough for a network to have an output for each."""
     all_discrete = all(leaf.kind == "discrete" for leaf in spec.actions)
     return spec.is_discrete or (all_discrete and math.prod(spec.choices) <= MAX_JOINT_ACTIONS)
+
+
+def box_limits(spec: EnvSpec) -> list[tuple[float, float]]:
+    """The least and the greatest value of each Box entry of an action."""
+    return [
+        (float(low), float(high))
+        for leaf in spec.actions
+        if leaf.kind == "box"
+        for low, high in zip(leaf.low.flat, leaf.high.flat, strict=True)
+    ]
+
+
+def choose_units(spec: EnvSpec, log_std: float = 0.0) -> ActionUnits:
+    """The units in which a Gaussian that starts at 0, with this log deviation, spans each range."""
+    units = [_centre_and_unit(low, high, log_std) for low, high in box_limits(spec)]
+    return units if any(pair != [0.0, 1.0] for pair in units) else []
+
+
+def _centre_and_unit(low: float, high: float, log_std: float) -> list[float]:
+    """The middle and half of a range, unless 0 and 1 serve, as they do for the standard tasks."""
+    holds_zero = low <= 0 <= high
+    if high - low >= NO_REAL_LIMIT:
+        if holds_zero:
+            return [0.0, 1.0]
+        nearest = low if low > 0 else high
+        unit = max(abs(nearest) / 2, 1.0)
+        return [nearest + math.copysign(unit, nearest), unit]
+    middle, half = low / 2 + high / 2, high / 2 - low / 2
+    if not half or (holds_zero and half >= 0.25 and max(-low, high) <= 4):
+        return [0.0, 1.0]
+    if log_std and math.log(0.1) <= log_std - math.log(half) <= math.log(2):
+        # The user has fitted the deviation to this range, so it keeps its meaning.
+        return [0.0 if holds_zero else middle, 1.0]
+    return [middle, half]
 
 
 class ActionForm(nn.Module):

@@ -1,10 +1,10 @@
 """Encoders: built from a space, they map what `Reader` gives to [batch, features]."""
 
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
 import gin
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -13,12 +13,14 @@ from trainer.config.setting_types import Count, checked
 from trainer.envs.spec import Obs
 from trainer.errors import ConfigError
 from trainer.networks.observations import MIN_IMAGE_SIDE, Reader
+from trainer.networks.planes import Planes, has_byte_planes, is_board, is_image, planes_of
 
 _MAX_FEATURE_MAP = 16 * 16
+_BOARD_FEATURES = 128
 
-
-def _is_image(space: Any) -> bool:
-    return len(space.shape) == 3 and space.dtype == np.uint8 and isinstance(space, spaces.Box)
+# `Conventions.convolves_planes`, while `Features` builds an encoder. It travels this way so that it
+# also reaches one of ours inside a user's, which is built from a space alone.
+_CONVOLVES_PLANES = contextvars.ContextVar("convolves_planes", default=True)
 
 
 def _parts(space: Any) -> list[Any]:
@@ -29,18 +31,53 @@ def _is_large(shape: tuple[int, ...]) -> bool:
     return min(shape[1:]) >= MIN_IMAGE_SIDE
 
 
-def has_large_images(space: spaces.Space) -> bool:
-    """Whether the default encoder would run a convolutional network on any part."""
-    return any(_is_image(part) and _is_large(part.shape) for part in _parts(space))
+def has_large_images(space: spaces.Space, convolves_planes: bool = True) -> bool:
+    """Whether the default encoder would run the Nature network on any part."""
+    found = _planes_by_part(space, convolves_planes, is_asked_for=False)
+    return any(planes is not None and _is_large(planes.shape) for planes in found)
+
+
+def _planes_by_part(space: Any, convolves_planes: bool, is_asked_for: bool) -> list[Planes | None]:
+    """For each part, its planes if it is to be convolved.
+
+    A network that `is_asked_for` takes every image. Where there is neither image nor board, it
+    takes tables and grids of codes.
+    """
+    parts = _parts(space)
+    if not convolves_planes:
+        found = [Planes(x.shape, (0, 1, 2)) if has_byte_planes(x) else None for x in parts]
+        return [
+            x if x is not None and (is_asked_for or _is_large(x.shape)) else None for x in found
+        ]
+
+    def is_wanted(part: Any) -> bool:
+        if not is_image(part):
+            return is_board(part)
+        # A small image of one channel may be any table of bytes, such as a console's memory.
+        return is_asked_for or _is_large(part.shape) or (part.shape[0] > 1 and is_board(part))
+
+    takes_anything = is_asked_for and not any(map(is_wanted, parts))
+    return [planes_of(part) if takes_anything or is_wanted(part) else None for part in parts]
 
 
 class _Joined(nn.Module):
-    """An encoder that joins all parts, after each image has passed any network made for it."""
+    """An encoder that joins all parts, after those with planes have passed a network each.
 
-    def __init__(self, space: Any, for_image: Callable[[Any], nn.Module | None]) -> None:
+    `make_network` is given the shape (channels, height, width).
+    """
+
+    def __init__(
+        self, space: Any, make_network: Callable[[Any], nn.Module], is_asked_for: bool = True
+    ) -> None:
         super().__init__()
-        networks = (for_image(part.shape) if _is_image(part) else None for part in _parts(space))
-        self.parts = nn.ModuleList(network or nn.Identity() for network in networks)
+        self.parts = nn.ModuleList()
+        for planes in _planes_by_part(space, _CONVOLVES_PLANES.get(), is_asked_for):
+            if planes is None:
+                self.parts.append(nn.Identity())
+            elif planes.is_in_order:
+                self.parts.append(make_network(planes.shape))
+            else:
+                self.parts.append(nn.Sequential(planes, make_network(planes.shape)))
 
     def forward(self, x: Any) -> Tensor:
         inputs = x.values() if isinstance(x, dict) else [x]
@@ -78,20 +115,24 @@ def _nature(shape: tuple[int, ...], features: int) -> nn.Module:
 
 
 class DefaultEncoder(_Joined):
-    """The Nature network for images of at least 36×36. Everything else is only flattened."""
+    """The Nature network for planes of at least 36×36, and a small one for a board's.
+
+    Everything else is only flattened.
+    """
 
     def __init__(self, observation_space: spaces.Space) -> None:
-        super().__init__(
-            observation_space, lambda shape: _nature(shape, 512) if _is_large(shape) else None
-        )
+        def network(shape: tuple[int, ...]) -> nn.Module:
+            return _nature(shape, 512 if _is_large(shape) else _BOARD_FEATURES)
+
+        super().__init__(observation_space, network, is_asked_for=False)
 
 
 @gin.configurable(module="trainer", denylist=["observation_space"])
 class NatureCNN(_Joined):
-    """An encoder with the convolutional network of Mnih et al. (2015) for each image.
+    """An encoder with the convolutional network of Mnih et al. (2015) for each image or board.
 
-    Each image gives `features_dim` features, and other parts are flattened. Images under 36×36 get
-    two 3×3 layers in place of the paper's three.
+    Each gives `features_dim` features, and other parts are flattened. Those under 36×36 get two
+    3×3 layers in place of the paper's three.
     """
 
     @checked
@@ -112,9 +153,9 @@ class _Residual(nn.Sequential):
 
 @gin.configurable(module="trainer", denylist=["observation_space"])
 class ImpalaCNN(_Joined):
-    """An encoder with the residual network of Espeholt et al. (2018) for each image.
+    """An encoder with the residual network of Espeholt et al. (2018) for each image or board.
 
-    Each image gives `features_dim` features, and other parts are flattened.
+    Each gives `features_dim` features, and other parts are flattened.
     """
 
     @checked
@@ -139,7 +180,11 @@ class Features(nn.Module):
     def __init__(self, reader: Reader, encoder: Callable[[Any], nn.Module] | None) -> None:
         super().__init__()
         self.reader = reader
-        self.encoder = (encoder or DefaultEncoder)(reader.space)
+        token = _CONVOLVES_PLANES.set(reader.convolves_planes)
+        try:
+            self.encoder = (encoder or DefaultEncoder)(reader.space)
+        finally:
+            _CONVOLVES_PLANES.reset(token)
         if not isinstance(self.encoder, nn.Module):
             raise ConfigError(
                 "An encoder is a class or function that makes a torch module from a space."
@@ -154,6 +199,12 @@ class Features(nn.Module):
                 f"returned {found}."
             )
         self.size = example.shape[1]
+
+    @property
+    def is_only_flattened(self) -> bool:
+        """Whether the encoder is one of ours, and has found nothing to convolve."""
+        is_ours = type(self.encoder) in BUILT_IN.values()
+        return is_ours and not any(isinstance(x, nn.Conv2d) for x in self.encoder.modules())
 
     def forward(self, obs: Obs) -> Tensor:
         return self.encoder(self.reader(obs))

@@ -18,6 +18,7 @@ from trainer.networks.actions import (
     is_continuous,
     is_enumerable,
 )
+from trainer.networks.conventions import ActionUnits
 from trainer.networks.distributions import (
     Categorical,
     Distribution,
@@ -87,6 +88,34 @@ class Head(nn.Module):
         """Change the state in place, if it is due. Called before each step of a rollout."""
 
 
+class GaussianHead(Head):
+    """The base of heads that draw Box entries from a Gaussian, in the environment's units.
+
+    Their weights give means near 0 and deviations near 1. Where the range of an entry is far from
+    those, `set_units` has them counted from a centre, and in a unit, that suit it.
+    """
+
+    centre: Tensor
+    unit: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__(spec, "clipped")
+        self.is_rescaled = False
+
+    def set_units(self, units: ActionUnits) -> None:
+        centre, unit = torch.tensor(units).T
+        self.register_buffer("centre", centre.clone(), persistent=False)
+        self.register_buffer("unit", unit.clone(), persistent=False)
+        self.is_rescaled = True
+
+    def _gaussian(self, mean: Tensor, log_std: Tensor, entries: slice = slice(None)) -> Gaussian:
+        """The distribution of these Box entries, given in the head's own units."""
+        if not self.is_rescaled:
+            return Gaussian(mean, log_std)
+        unit = self.unit[entries]
+        return Gaussian(self.centre[entries] + unit * mean, log_std + unit.log())
+
+
 class _Stretch(NamedTuple):
     """Neighbouring entries of an action that are of one kind, and so share a distribution."""
 
@@ -94,11 +123,11 @@ class _Stretch(NamedTuple):
     entries: int
 
 
-class StochasticHead(Head):
+class StochasticHead(GaussianHead):
     """PPO's head: a categorical for each discrete entry, and a Gaussian for each Box entry."""
 
     def __init__(self, spec: EnvSpec, inputs: int, log_std_init: float = 0.0) -> None:
-        super().__init__(spec, "clipped")
+        super().__init__(spec)
         self._is_index = spec.is_discrete
         options: list[int] = []
         for leaf in spec.actions:
@@ -113,7 +142,7 @@ class StochasticHead(Head):
         if self._is_index:
             return Categorical(masked(outputs, mask))
         if len(self._stretches) == 1 and not self._stretches[0].options:
-            return Gaussian(outputs, self.log_std)
+            return self._gaussian(outputs, self.log_std)
 
         parts: list[Distribution] = []
         flags = boxes = 0  # outputs used so far: for discrete options, and for Box entries
@@ -127,33 +156,35 @@ class StochasticHead(Head):
                 flags += width
             else:
                 mean = outputs[:, first : first + entries]
-                parts.append(Gaussian(mean, self.log_std[boxes : boxes + entries]))
+                own = slice(boxes, boxes + entries)
+                parts.append(self._gaussian(mean, self.log_std[own], own))
                 boxes += entries
         return Product(parts, [stretch.entries for stretch in self._stretches])
 
 
-class StateDependentHead(Head):
+class StateDependentHead(GaussianHead):
     """gSDE (Raffin et al., 2021): noise that is linear in the latent, and held for some steps."""
 
     def __init__(
         self, spec: EnvSpec, inputs: int, log_std_init: float = 0.0, sample_freq: int = -1
     ) -> None:
-        super().__init__(spec, "clipped")
+        super().__init__(spec)
         self._sample_freq = sample_freq
         self.output = nn.Linear(inputs, spec.action_size)
         self.log_std = nn.Parameter(torch.full((inputs, spec.action_size), float(log_std_init)))
 
     def forward(self, latent: Tensor, mask: Tensor | None) -> Gaussian:
         variance = latent.detach().square() @ (2 * self.log_std).exp()
-        return Gaussian(self.output(latent), 0.5 * (variance + 1e-6).log())
+        return self._gaussian(self.output(latent), 0.5 * (variance + 1e-6).log())
 
     def act(
         self, latent: Tensor, mask: Tensor | None, state: State, deterministic: bool
     ) -> tuple[Tensor, State]:
-        if deterministic:
-            return self.output(latent), {}
-        noise = torch.bmm(latent[:, None], state["directions"] * self.log_std.exp())
-        return self.output(latent) + noise[:, 0], {}
+        action = self.output(latent)
+        if not deterministic:
+            noise = torch.bmm(latent[:, None], state["directions"] * self.log_std.exp())
+            action = action + noise[:, 0]
+        return (self.centre + self.unit * action if self.is_rescaled else action), {}
 
     def initial_state(self, n: int) -> State:
         return {"directions": torch.randn(n, *self.log_std.shape, device=self.log_std.device)}

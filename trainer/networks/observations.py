@@ -107,10 +107,18 @@ class Reader(nn.Module):
 
     That is one tensor, or for a Dict or Tuple a dict of them by dotted path. Images are
     [batch, channel, height, width] in [0, 1], and discrete values are one-hot.
+    `convolves_planes` is the run's convention for the encoder that follows.
     """
 
-    def __init__(self, spec: EnvSpec, normalizer: Normalizer, keys: Sequence[Any] | None) -> None:
+    def __init__(
+        self,
+        spec: EnvSpec,
+        normalizer: Normalizer,
+        keys: Sequence[Any] | None,
+        convolves_planes: bool = True,
+    ) -> None:
         super().__init__()
+        self.convolves_planes = convolves_planes
         self.normalizer = normalizer
         leaves = _chosen(spec.observations, keys)
         self.names = [leaf.name for leaf in leaves]

@@ -10,7 +10,8 @@ from trainer.envs.spec import MASK, EnvSpec, Obs
 from trainer.envs.statistics import Statistics
 from trainer.errors import ConfigError, suggestion
 from trainer.networks import encoders
-from trainer.networks.heads import HEADS, Head, State
+from trainer.networks.conventions import ActionUnits, Conventions
+from trainer.networks.heads import HEADS, GaussianHead, Head, State
 from trainer.networks.layers import mlp
 from trainer.networks.memory import MEMORY, Memory, Sequences
 from trainer.networks.observations import Normalizer, Reader
@@ -21,6 +22,7 @@ class Policy(nn.Module):
     """The network that acts: normaliser → encoder → memory, if any → perceptron → head.
 
     `head` is the name of one of ours, or what makes a user's. `memory` is a kind and a size.
+    The last two arguments are the run's `Conventions`.
     """
 
     # What normalising wrappers had measured in training. Evaluation's wrappers are frozen at it.
@@ -38,15 +40,22 @@ class Policy(nn.Module):
         keys: Sequence[Any] | None = None,
         memory: tuple[str, int] | None = None,
         encoder: Callable[[Any], nn.Module] | None = None,
+        convolves_planes: bool = True,
+        action_units: ActionUnits | None = None,
     ) -> None:
         super().__init__()
         self.spec = spec
         self.normalizer = Normalizer(spec, normalize)
-        self.features = encoders.Features(Reader(spec, self.normalizer, keys), encoder)
+        reader = Reader(spec, self.normalizer, keys, convolves_planes)
+        self.features = encoders.Features(reader, encoder)
         self.memory = Memory(memory[0], self.features.size, memory[1]) if memory else None
         sizes = [memory[1] if memory else self.features.size, *hidden_sizes]
         self.body = mlp(sizes, activation)
         self.head = _make_head(head, spec, sizes[-1], head_options)
+        if action_units and isinstance(self.head, GaussianHead):
+            self.head.set_units(action_units)
+        else:
+            action_units = []
         self.trains_encoder = True  # False where a critic shares the encoder and trains it alone
         self._has_own_head = not isinstance(head, str)
         self._arguments = {
@@ -57,6 +66,8 @@ class Policy(nn.Module):
             "normalize": normalize,
             "keys": keys,
             "memory": memory,
+            "convolves_planes": convolves_planes,
+            "action_units": action_units,
         }
 
     def forward(self, obs: Obs) -> Any:
@@ -123,7 +134,7 @@ class Policy(nn.Module):
 
         The rest comes from our own tables, so a description cannot make it run foreign code.
         """
-        arguments = dict(description["arguments"])
+        arguments = description["arguments"] | Conventions.of_saved(description)._asdict()
         if description["encoder_arguments"] is not None:
             built_in = encoders.BUILT_IN[description["encoder"]]
             encoder = functools.partial(built_in, **description["encoder_arguments"])

@@ -22,6 +22,7 @@ from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import VecEnv
 from trainer.errors import ConfigError
+from trainer.networks.encoders import DefaultEncoder, Features
 from trainer.run import environments, generators, hardware, sizes
 from trainer.run.agent import Agent
 from trainer.run.bonus import make_bonus
@@ -35,6 +36,7 @@ from trainer.run.evaluators import (
     VideoEvaluator,
     evaluation_seed,
 )
+from trainer.run.inherited import conventions_of, inherited_policy
 from trainer.run.init_from import start_from, wrapper_statistics_to_take
 from trainer.run.live_run import LiveRun
 from trainer.run.normalization import Normalization
@@ -60,6 +62,7 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
     offline = learns_offline(settings)
     hardware.check_device(settings.device)
     check_metric(settings.best_metric, not settings.has_only_data, "train_rl.best_metric")
+    inherited = inherited_policy(settings, output_dir)
 
     with ProcessState() as process_state, contextlib.ExitStack() as resources:
         torch.set_num_threads(1)
@@ -90,8 +93,10 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
             with_env=any_envs.with_first if any_envs else None,
             clock=Clock(offline=offline),
             info_keys=tuple(settings.info_keys),
+            conventions=conventions_of(settings, inherited),
         )
         agent = _build_agent(settings, setup, data)
+        _warn_of_idle_encoders(agent)
         cycle = (
             _online_cycle(settings, agent, envs, obs, resources) if envs else OfflineCycle(agent)
         )
@@ -199,6 +204,26 @@ def _making_networks(setup: Setup) -> Iterator[None]:
             "train_rl.seed. All that is drawn later does."
         )
         torch.manual_seed(derive_seed(seed, NETWORKS))
+
+
+def _warn_of_idle_encoders(agent: Agent) -> None:
+    """Say so if a convolutional encoder that was asked for convolves nothing."""
+    for learner in agent.learners:
+        found = [part for part in learner.modules() if isinstance(part, Features)]
+        asked_for = [part for part in found if type(part.encoder) is not DefaultEncoder]
+        if not asked_for or not all(part.is_only_flattened for part in asked_for):
+            continue
+        if learner.setup.conventions.convolves_planes:
+            reason = "nothing in it has a height and a width"
+        else:
+            reason = "this run's weights were trained that way. A new run convolves boards too"
+        logging.warning(
+            "%s's encoder %s only flattens the observation, %s: %s.",
+            type(learner).__name__,
+            type(asked_for[0].encoder).__name__,
+            " ".join(str(asked_for[0].reader.space).split()),
+            reason,
+        )
 
 
 def _online_cycle(

@@ -106,7 +106,8 @@ def build_critics(
     for path, network in description["networks"].items():
         critic: nn.Module
         with torch.random.fork_rng(devices=[]):  # building draws weights, which we then replace
-            reader = Reader(policy.spec, policy.normalizer, network["keys"])
+            planes = policy.features.reader.convolves_planes
+            reader = Reader(policy.spec, policy.normalizer, network["keys"], planes)
             features = Features(reader, make_encoder)
             if path in _VALUE_PATHS:
                 critic = critics.value = ValueFunction(features, **network["arguments"])

@@ -11,6 +11,8 @@ from trainer.algorithms.core.learner import Learner, Metrics, Setup, Sizes
 from trainer.config.setting_types import FIXED, Fraction, Reference, Scheduled, convert
 from trainer.errors import ConfigError
 from trainer.experience.ring import Experience
+from trainer.networks.actions import box_limits, choose_units
+from trainer.networks.conventions import ActionUnits
 from trainer.networks.encoders import Features, has_large_images
 from trainer.networks.heads import Head
 from trainer.networks.layers import Activation
@@ -89,6 +91,9 @@ class Algorithm(Learner):
         hidden_sizes = options.pop("hidden_sizes", self.hidden_sizes)
         if self.head_class is not None:
             head = convert(self.head_class, Reference, f"{type(self).__name__}.head_class")
+        units = self.setup.conventions.action_units
+        if units is None or len(units) not in (0, len(box_limits(self.spec))):
+            units = self.new_action_units()
         return Policy(
             self.spec,
             head,
@@ -99,15 +104,22 @@ class Algorithm(Learner):
             keys=self.actor_keys,
             memory=memory,
             encoder=self.encoder,
+            convolves_planes=self.setup.conventions.convolves_planes,
+            action_units=units,
         )
+
+    def new_action_units(self) -> ActionUnits:
+        """The units for the actions of a `GaussianHead`, in a run that inherits none."""
+        return choose_units(self.spec)
 
     def critic_features(self, actor_trains_shared: bool = False) -> Features:
         """The critic's encoder: the policy's if they share one, which the critic then trains."""
-        reader = Reader(self.spec, self.policy.normalizer, self.critic_keys)
+        planes = self.setup.conventions.convolves_planes
+        reader = Reader(self.spec, self.policy.normalizer, self.critic_keys, planes)
         same_input = reader.names == self.policy.features.reader.names
         shares = self.share_encoder
         if shares is None:
-            shares = same_input and has_large_images(reader.space)
+            shares = same_input and has_large_images(reader.space, planes)
         if not shares:
             return Features(reader, self.encoder)
         if not same_input:

@@ -34,6 +34,7 @@ from trainer.config.setting_types import (
 from trainer.envs.spec import EnvSpec
 from trainer.errors import ConfigError, RunError
 from trainer.networks.base_optimizer import BaseOptimizer
+from trainer.networks.conventions import Conventions
 from trainer.networks.optimizer import Rule
 from trainer.networks.policy import Policy
 from trainer.storage.metrics import Means
@@ -50,7 +51,8 @@ OPTIMIZER_SETTINGS = ("optimizer_class", "optimizer_kwargs")
 class Setup:
     """What a learner is built with: the environment's spaces, and what it shares with its run."""
 
-    not_saved = ("accelerator", "clock", "means", "behaviour")  # The run saves what it must.
+    # The run saves what it must of these.
+    not_saved = ("accelerator", "clock", "means", "behaviour", "conventions")
 
     spec: EnvSpec
     n_envs: int = 1
@@ -63,6 +65,7 @@ class Setup:
     means: Means = dataclasses.field(default_factory=Means)
     behaviour: Policy | None = None  # what collected the latest rollout, if not the policy itself
     info_keys: tuple[str, ...] = ()  # the entries of each step's `info` that are stored
+    conventions: Conventions = dataclasses.field(default_factory=Conventions)
 
 
 _Class = TypeVar("_Class", bound=type)

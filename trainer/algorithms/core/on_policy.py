@@ -13,7 +13,8 @@ from trainer.envs.spec import Obs
 from trainer.experience.batches import NO_EXTRAS, NO_INFO, Array
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import shuffled
-from trainer.networks.actions import is_continuous
+from trainer.networks.actions import choose_units, is_continuous
+from trainer.networks.conventions import ActionUnits
 from trainer.networks.critics import ActorCritic, ValueFunction
 from trainer.networks.memory import Sequences
 
@@ -85,6 +86,7 @@ class OnPolicy(Algorithm):
     vf_coef: Scheduled = 0.5
     max_grad_norm: Positive | None = 0.5
     log_std_init: float = 0.0
+    rescale_actions: Annotated[bool, FIXED] = True
     ortho_init: bool = True
     use_sde: Annotated[bool, FIXED] = False
     sde_sample_freq: Annotated[int, Range(-1)] = -1  # steps; -1 draws once for each rollout
@@ -113,6 +115,9 @@ class OnPolicy(Algorithm):
         self.network = ActorCritic(self.policy, critic)
         if self.ortho_init:
             self.network.init_orthogonal()
+
+    def new_action_units(self) -> ActionUnits:
+        return choose_units(self.spec, self.log_std_init) if self.rescale_actions else []
 
     def samples(self, experience: Experience, lam: float) -> tuple[Samples, np.ndarray]:
         """The latest rollout with its λ-returns, and for each row the row to train on in its place.
