@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces
-from offline.making import played, ring_of, saved, usable
+from offline.making import held_offline, played, ring_of, saved, train_offline, usable
 
 from support.envs import Walk
 from trainer.envs.spec import EnvSpec
@@ -220,6 +220,9 @@ def test_what_is_no_dataset(name, says, path, monkeypatch):
         ([-1, 1, 1], spaces.Discrete(3, start=-1)),
         ([[0, 3], [1, 1], [0, 2]], spaces.MultiDiscrete([2, 4])),
         ([-2.0, 2.0, 0.0], spaces.Box(-2, 2, (1,))),
+        ([20.0, 30.0, 40.0], spaces.Box(20, 40, (1,))),
+        ([0.0, 50.0, 100.0], spaces.Box(0, 100, (1,))),
+        ([1.0, 3.0, 5.0], spaces.Discrete(6)),
         ([[0, 7], [0.5, 9], [0.25, 8]], spaces.Box(np.float32([0, 7]), np.float32([0.5, 9]))),
     ],
 )
@@ -227,6 +230,25 @@ def test_the_action_space_comes_from_the_values(actions, space, path):
     ring = ring_of(saved(path, played(rows=3) | {"actions": actions}))
     assert ring.spec.action_space == space
     assert np.ravel(ring.spec.unpack(usable(ring).action)).tolist() == np.ravel(actions).tolist()
+
+
+def test_whole_floats_are_amounts_to_td3_and_integers_get_a_way_out(path, tmp_path):
+    saved(path, played() | {"actions": np.arange(150.0) % 3})
+    with held_offline(tmp_path / "floats", path, "TD3") as run:
+        assert run.policy.action_space == spaces.Box(0, 2, (1,))
+    saved(path, played() | {"actions": np.arange(150) % 3})
+    with pytest.raises(ConfigError, match="Use @BC, @CQL or @IQL, or .* store them as floats"):
+        held_offline(tmp_path / "integers", path, "TD3")
+
+
+def test_a_stored_run_that_read_floats_as_choices_goes_on_so(path, tmp_path, monkeypatch):
+    saved(path, played() | {"actions": 20 + 10 * (np.arange(150.0) % 3)})
+    with monkeypatch.context() as patch:
+        spec = arrays_module.Arrays.spec
+        patch.setattr(arrays_module.Arrays, "spec", lambda self, _: spec(self, True))
+        train_offline(tmp_path / "run", path, n_epochs=1)
+    with held_offline(tmp_path / "run", path, n_epochs=2) as run:
+        assert run.train_epoch()["epoch"] == 2 and run.policy.action_space == spaces.Discrete(41)
 
 
 def test_a_constant_float64_action_lies_in_its_own_space(path):

@@ -4,7 +4,7 @@ With `bc_alpha` it is TD3+BC (Fujimoto and Gu, 2021), which learns from a datase
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ class TD3(OffPolicy):
     action_noise: Scheduled = 0.1  # its deviation, where actions span [−1, 1]
     action_noise_theta: Annotated[Fraction, FIXED] = 1.0  # below 1, Ornstein-Uhlenbeck noise
     bc_alpha: Annotated[NonNegative | None, FIXED] = None  # the paper has 2.5
+
+    needs_box_actions: ClassVar[bool] = True
 
     @classmethod
     def is_offline(cls, settings: Mapping[str, Any]) -> bool:

@@ -70,7 +70,7 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
         generators.seed(derive_seed(settings.seed))
         data = None
         if settings.dataset is not None:
-            data = resources.enter_context(TrainingData(settings))
+            data = resources.enter_context(TrainingData(settings, inherited))
 
         # Both sets of environments start before either is waited for.
         envs = None if offline else _start_training_envs(settings, resources)

@@ -1,7 +1,7 @@
 """A run's dataset: opening it, and loading it into the algorithm's ring."""
 
 import contextlib
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from absl import logging
@@ -22,12 +22,18 @@ class TrainingData:
     """The dataset of `train_rl.dataset`.
 
     Opening it checks the names and lengths of its arrays, and `load` their values.
+    `inherited` describes the policy that the run goes on with, if there is one.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, inherited: dict[str, Any] | None) -> None:
         assert settings.dataset is not None
         self._name = settings.dataset
         self._files = contextlib.ExitStack()
+        self._floats_are_choices: bool | None = None  # for the data to say
+        if inherited:
+            self._floats_are_choices = bool(EnvSpec(inherited["spec"]).choices)
+        if getattr(settings.algorithm_class, "needs_box_actions", False):
+            self._floats_are_choices = False
         self._held_out_share = settings.held_out
         if settings.held_out is None and settings.has_only_data:
             self._held_out_share = _HELD_OUT_SHARE
@@ -48,7 +54,7 @@ class TrainingData:
     def spec(self) -> EnvSpec:
         """The spaces that the data shows, for a run with no environment."""
         with reading(self._name):
-            spec = self._dataset.spec()
+            spec = self._dataset.spec(self._floats_are_choices)
         spaces = (" ".join(str(x).split()) for x in (spec.observation_space, spec.action_space))
         logging.info("From the data, observations are %s and actions are %s.", *spaces)
         return EnvSpec(spec.description | {FROM_DATA: True})

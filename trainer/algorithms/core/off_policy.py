@@ -10,6 +10,7 @@ from trainer.algorithms.core.algorithm import Algorithm
 from trainer.algorithms.core.clock import Clock
 from trainer.algorithms.core.learner import Metrics, Sizes
 from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Reference, convert
+from trainer.envs.differences import FROM_DATA
 from trainer.experience.batches import Batch
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import Uniform
@@ -52,6 +53,7 @@ class OffPolicy(Algorithm):
 
     updates_per_step: ClassVar[float] = 1.0  # as published; used where gradient_steps is None
     offline: ClassVar[bool] = False
+    needs_box_actions: ClassVar[bool] = False  # so a dataset's floats are never read as choices
 
     @classmethod
     def is_offline(cls, settings: Mapping[str, Any]) -> bool:
@@ -112,15 +114,21 @@ class OffPolicy(Algorithm):
             kinds.append("Box actions")
         if discrete:
             kinds.append(f"discrete actions (up to {MAX_JOINT_ACTIONS} combinations)")
-        if is_continuous(spec):
+        if self.setup.clock.offline:
+            others = "@BC, @CQL or @IQL" if is_continuous(spec) or is_enumerable(spec) else "@BC"
+        elif is_continuous(spec):
             others = "@SAC, @TD3 or @PPO"
         elif is_enumerable(spec):
             others = "@DQN, @SAC or @PPO"
         else:
             others = "@PPO or @A2C"
+        source = "this environment"
+        if spec.description.get(FROM_DATA):
+            source = "the dataset"
+            if continuous:
+                others += ", or if the actions are amounts and not choices, store them as floats"
         self.refuse(
-            f"needs {' or '.join(kinds)}, and this environment has {spec.action_space}. "
-            f"Use {others}"
+            f"needs {' or '.join(kinds)}, and {source} has {spec.action_space}. Use {others}"
         )
 
     def _make_sampler(self) -> Uniform:

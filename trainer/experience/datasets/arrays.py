@@ -64,10 +64,10 @@ class Arrays(Dataset):
         size = min(max(_PIECE_BYTES, chunk_rows * row_bytes), _MAX_PIECE_BYTES)
         self._piece_rows = max(size // row_bytes, 1)
 
-    def spec(self) -> EnvSpec:
+    def spec(self, floats_are_choices: bool | None = None) -> EnvSpec:
         spec = EnvSpec.of(
             self._nested("observations", self._observation_space),
-            self._nested("actions", self._action_space),
+            self._nested("actions", lambda key: self._action_space(key, floats_are_choices)),
         )
         return spec.with_masks(self.has_masks and bool(spec.choices))
 
@@ -153,11 +153,22 @@ class Arrays(Dataset):
             return spaces.Box(0, 255, shape, np.uint8)
         return spaces.Box(-np.inf, np.inf, shape or (1,), np.float32)
 
-    def _action_space(self, key: str) -> spaces.Space:
+    def _action_space(self, key: str, floats_are_choices: bool | None) -> spaces.Space:
         low, high, is_whole = self._range(key)
-        if self._arrays[key][1].dtype.kind != "f" or (is_whole and low.size == 1 and low >= 0):
+        if self._arrays[key][1].dtype.kind != "f":
             return _discrete(key, low, high)
+        if is_whole and low.size == 1 and low >= 0:
+            if floats_are_choices is None:  # Choices are numbered from near 0, with few gaps.
+                floats_are_choices = low.item() < 10 and high.item() < 4 * self._count_distinct(key)
+            if floats_are_choices:
+                return _discrete(key, low, high)
         return spaces.Box(np.array(low, np.float32, ndmin=1), np.array(high, np.float32, ndmin=1))
+
+    def _count_distinct(self, key: str) -> int:
+        seen = np.zeros(0)
+        for first in range(0, self.rows, self._piece_rows):
+            seen = np.union1d(seen, self._piece(key, slice(first, first + self._piece_rows)).values)
+        return len(seen)
 
     def _range(self, *keys: str) -> tuple[np.ndarray, np.ndarray, bool]:
         """The least and greatest value of each entry, and whether all are whole numbers."""

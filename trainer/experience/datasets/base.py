@@ -18,8 +18,12 @@ class Dataset(abc.ABC):
     has_masks: bool
 
     @abc.abstractmethod
-    def spec(self) -> EnvSpec:
-        """The spaces, for a run that has no environment to take them from."""
+    def spec(self, floats_are_choices: bool | None = None) -> EnvSpec:
+        """The spaces, for a run that has no environment to take them from.
+
+        Where a format states none, actions that are floats but whole numbers can be choices or
+        amounts. Unless `floats_are_choices` says which, their values decide.
+        """
 
     @abc.abstractmethod
     def transitions(self, spec: EnvSpec) -> Iterator[Transitions]:

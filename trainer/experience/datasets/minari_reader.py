@@ -35,7 +35,7 @@ class MinariEpisodes(Dataset):
         (first,) = self._storage.get_episodes([0])
         self.has_masks = MASK in (first.get("infos") or {})
 
-    def spec(self) -> EnvSpec:
+    def spec(self, floats_are_choices: bool | None = None) -> EnvSpec:
         if self._notes:  # which also knows of stacked frames, and the order of a Dict's keys
             return EnvSpec(self._notes["spec"])
         spec = EnvSpec.of(self._storage.observation_space, self._storage.action_space)
