@@ -16,7 +16,7 @@ from trainer.config.setting_types import convert
 from trainer.experiments.jobs.job import Description
 from trainer.experiments.report.comparison import compare
 from trainer.experiments.tune import search_space
-from trainer.experiments.tune.default_spaces import default_space
+from trainer.experiments.tune.default_spaces import NORMALIZATION, default_space
 from trainer.experiments.tune.study import Study
 from trainer.storage.folder import written_settings
 
@@ -180,6 +180,7 @@ def test_an_algorithm_of_the_users_has_the_default_space_of_its_base(command, co
     flags = "--config_file=more.gin", "--config=Mine.gamma = 0.5"
     assert command("tune", config, *flags, *QUICK, "--trials=1")[0] == 0
     expected = {"linear.start", "Mine.n_steps", "Mine.ent_coef", "Mine.gae_lambda"}
+    expected |= set(NORMALIZATION)
     assert set(trials(tmp_path / "out")[0].params) == expected
 
 
@@ -194,7 +195,7 @@ def test_offline_with_no_environment_through_to_a_report(command, cli, tmp_path)
     found = trials(tmp_path / "out")
     assert status == 0 and "lowest loss/held_out" in out
     assert f"The best is trial {min(found, key=lambda trial: trial.value).number}" in out
-    assert set(found[0].params) == {"BC.learning_rate", "BC.batch_size"}
+    assert set(found[0].params) == {"BC.learning_rate", "BC.batch_size", NORMALIZATION[0]}
     (task,), notes = compare([str(tmp_path / "out/trials")])
     assert (task.name.endswith("d.npz'"), task.unit, notes) == (True, "gradient steps", [])
     assert [group.iqm for group in task.groups] == sorted(trial.value for trial in found)
@@ -205,10 +206,21 @@ def test_a_curiosity_bonus_is_searched_beside_the_algorithm(command, config, tmp
     assert command("tune", config, *flags, *QUICK, "--trials=1")[0] == 0
     (trial,) = trials(tmp_path / "out")
     assert {name for name in trial.params if name[:4] != "PPO."} == {
+        *NORMALIZATION,
         "RND.scale",
         "RND.learning_rate",
     }
     assert f"RND.scale = {trial.params['RND.scale']}\n" in (tmp_path / "out/best.gin").read_text()
+
+
+def test_a_study_that_began_without_normalisation_resumes(command, config, tmp_path, monkeypatch):
+    flags = config, "--config=train_rl.total_steps = 32", *QUICK
+    with monkeypatch.context() as patch:
+        patch.setattr("trainer.experiments.tune.default_spaces._normalization", lambda _: [])
+        assert command("tune", *flags, "--trials=1")[0] == 0
+    assert command("tune", *flags, "--trials=2")[0] == 0
+    first, second = trials(tmp_path / "out")
+    assert set(first.params) == set(second.params) and not set(NORMALIZATION) & set(first.params)
 
 
 def classes_of(base):

@@ -13,6 +13,9 @@ _LAMBDA = [0.8, 0.9, 0.95, 0.98, 1.0]
 _STEPS = [16, 32, 64, 128, 256, 512, 1024, 2048]
 _OFFLINE = {"return_steps": None, "gamma": None}  # None takes away what a base class gave
 
+# These joined the default space after the first release.
+NORMALIZATION = ("train_rl.normalize_observations", "train_rl.normalize_rewards")
+
 # By class. Each adds to those of its bases, so a user's algorithm has the space of what it extends.
 _SPACES: dict[str, dict[str, Any]] = {
     "Algorithm": {"learning_rate": ("log", 3e-5, 1e-2), "gamma": _GAMMA},
@@ -71,6 +74,7 @@ def default_space(found: Description, total_steps: int, pinned: Collection[str])
                     name = f"{ramp[1]}.start"  # A schedule keeps its shape.
                 if name not in pinned and not settings[name].startswith("@"):
                     space.setdefault(name, values)
+    space |= {name: [False, True] for name in _normalization(settings) if name not in pinned}
     if not space:
         raise ConfigError(
             "There is nothing to search by default: --config holds every such setting, or the "
@@ -78,6 +82,22 @@ def default_space(found: Description, total_steps: int, pinned: Collection[str])
             "tune.space = {'PPO.learning_rate': ('log', 1e-5, 1e-2)}"
         )
     return space
+
+
+def _normalization(settings: dict[str, str]) -> list[str]:
+    """Those of `NORMALIZATION` that can vary, and matter."""
+    observations, rewards = NORMALIZATION
+    algorithm, bonus = (
+        settings.get(f"train_rl.{role}", "")[1:] for role in ("algorithm", "curiosity")
+    )
+    names = []
+    # Weights from another run need the normalisation that they were trained with.
+    if not literal(settings.get("train_rl.init_from")):
+        if not literal(settings.get(f"{bonus}.load_from")):
+            names.append(observations)
+        if f"{algorithm}.gamma" in settings:  # BC reads no reward.
+            names.append(rewards)
+    return [name for name in names if name in settings]
 
 
 def _rollouts_that_fit(choices: list[int], settings: dict[str, str], total_steps: int) -> list[int]:

@@ -151,6 +151,17 @@ class Study:
             yield dict(zip(self._distributions, values, strict=True))
 
 
+def stored_identity(folder: Path) -> dict[str, str] | None:
+    """The `identity` of the study in a folder, if it has one with trials."""
+    if not (folder / STUDY_FILE).exists():
+        return None
+    storage = _open_journal(folder / STUDY_FILE)
+    for study in storage.get_all_studies():
+        if storage.get_n_trials(storage.get_study_id_from_name(study.study_name)):
+            return study.user_attrs.get("tune", {}).get("for")
+    return None
+
+
 def _distribution(dimension: Dimension) -> BaseDistribution:
     kinds = optuna.distributions
     log = "log" in dimension.kind

@@ -19,7 +19,7 @@ from trainer.experiments.sweep import grid, validation
 from trainer.experiments.sweep.grid import Point
 from trainer.experiments.sweep.runner import PlannedRun, train_all
 from trainer.experiments.tune import search_space
-from trainer.experiments.tune.default_spaces import default_space
+from trainer.experiments.tune.default_spaces import NORMALIZATION, default_space
 from trainer.storage.archives import write_atomically
 from trainer.storage.folder import CONFIG_FILE, CONFIG_HEADER, locked
 from trainer.system.progress import say
@@ -94,8 +94,13 @@ class _Tuner:
         self._pruned: set[str] = set()
 
     def open_study(self) -> None:
-        from trainer.experiments.tune.study import Study
+        from trainer.experiments.tune.study import Study, stored_identity
 
+        if not self._options.space and (stored := stored_identity(self._folder)):
+            # A study keeps the default space that it began with.
+            searched = stored.get("tune.space", "")
+            if not any(f"{name}: " in searched for name in NORMALIZATION):
+                self._space = [d for d in self._space if d.setting.name not in NORMALIZATION]
         identity = essentials(self._settings) | {
             "tune.space": ", ".join(sorted(f"{d.setting.name}: {d.text}" for d in self._space)),
             "the user's settings": ", ".join(sorted(self._base.description.users)),
