@@ -27,12 +27,13 @@ class AppliedConfig:
         self._scopes = {scope for name in self._referenced for scope in name.split("/")[:-1]}
         # For each scope, selector and parameter, the last statement that binds it.
         self._winners: dict[tuple[str, str, str], Binding] = {}
-        for statement in statements.imports:
-            self._import(statement)
-        for binding in self._bindings:
-            self._bind(binding)
-        for binding in self._winners.values():
-            self._check_value(binding)
+        with statements.hinting():
+            for statement in statements.imports:
+                self._import(statement)
+            for binding in self._bindings:
+                self._bind(binding)
+            for binding in self._winners.values():
+                self._check_value(binding)
 
     def locate(self, error: ConfigError) -> str:
         """The error's message, after the file and line of its setting where that is known."""

@@ -1,5 +1,6 @@
 """Read gin text into statements that know their file and line. Imports and binds nothing."""
 
+import contextlib
 import copy
 import dataclasses
 import io
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gin import config_parser
 
+from trainer.config.other_trainers import hint_for
 from trainer.errors import ConfigError, suggestion
 
 _MAX_BYTES = 1 << 20
@@ -66,6 +68,7 @@ class Statements:
         self.imports: list[Import] = []
         self.folders: list[Path] = []  # of the files that were read
         self.unwritten: dict[str, str] = {}  # such settings that nothing has bound since
+        self.hint = ""  # for any error in them, if they were written for another trainer
         self._open_files: list[Path] = []
 
     def add_file(self, name: str, where: str = "--config_file") -> None:
@@ -82,7 +85,21 @@ class Statements:
 
     def add_text(self, text: str, source: str, numbered: bool = False) -> None:
         """Read gin text. Errors name `source`, and the line too if `numbered`."""
+        self.hint = self.hint or hint_for(text)
+        with self.hinting():
+            self._add_statements(text, source, numbered)
 
+    @contextlib.contextmanager
+    def hinting(self) -> Iterator[None]:
+        """Inside the block, an error gains the `hint`."""
+        try:
+            yield
+        except ConfigError as error:
+            if error.message.endswith(self.hint):
+                raise
+            raise ConfigError(error.message + self.hint, error.setting) from None
+
+    def _add_statements(self, text: str, source: str, numbered: bool) -> None:
         def at(line: int | None) -> str:
             return f"{source}:{line}" if numbered else source
 
