@@ -11,6 +11,8 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Self
 
 import gin
 
+from trainer.advice.adviser import Adviser
+from trainer.advice.symptoms import measure
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.config.setting_types import Count, checked, convert
 from trainer.deploy.scoring import Score, score_policy, video_path
@@ -69,6 +71,7 @@ class Run:
     _run: LiveRun
     _folder: RunFolder
     _terminal: Terminal
+    _wrappers: str  # `train_rl.wrappers` as gin text, for advice that adds one
     _resources: contextlib.ExitStack  # which closes those three
     _trouble: str | None = None  # why the run can no longer be used
 
@@ -185,10 +188,19 @@ class Run:
         report = run.train_epoch(stop, terminal.advance)  # cycles, evaluation, callbacks
         line = folder.log(run, report)
         terminal.end_epoch()
+        self._advise()
         folder.save_if_due(run)
         if not run.is_finished:
             stop.check()
         return line
+
+    def _advise(self) -> None:
+        run = self._run
+        if run.clock.offline:
+            return
+        for advice in Adviser(run.advice).consider(measure(run, run.metrics, self._wrappers)):
+            self._terminal.advise(advice.text)
+            self._folder.log_text(run, f"advice/{advice.name}", advice.text)
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[StopSignal]:
@@ -198,6 +210,8 @@ class Run:
             # An error may leave half an update behind, which must be neither saved nor continued.
             self._trouble = "stopped with an error"
             self._terminal.start()
+            if not run.cycle.steps_taken:
+                self._advise()
             run.callbacks.start(run.view())
             with StopSignal() as stop:
                 try:
@@ -229,7 +243,9 @@ class Run:
                 if not folder.holds_a_run:
                     folder.check_data(run)
                     folder.lock()
-                folder.start_or_resume(run, effective_config(train_rl, settings), load_if_finished)
+                config = effective_config(train_rl, settings)
+                folder.start_or_resume(run, config, load_if_finished)
+            self._wrappers = config.settings["train_rl.wrappers"]
             self._run = run
             self._folder = folder
             self._terminal = resources.enter_context(contextlib.closing(Terminal(run)))

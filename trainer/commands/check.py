@@ -28,7 +28,9 @@ def main(flags: FlagValues) -> None:
             effective = effective_config(train_rl, settings)
             folder.check_config(effective)
             folder.check_data(run)
-            functions = try_out(run)
+            advice: list[str] = []
+            wrappers = effective.settings["train_rl.wrappers"]
+            functions = try_out(run, lambda: advice.extend(_first_advice(run, wrappers)))
             _check_states(run)
             warn_of_unused(config, settings)
 
@@ -36,8 +38,8 @@ def main(flags: FlagValues) -> None:
             if flags.print_graphs:
                 _print_graphs(functions)
             summaries = [("function", function.summary()) for function in functions]
-            for heading, text in _describe(run) + summaries:
-                print(f"# {heading + ':':<14}{text}")
+            for heading, text in _describe(run) + summaries + [("advice", one) for one in advice]:
+                print(f"# {heading + ':':<14}{text}".replace("\n", f"\n# {'':<14}"))
             checked = "dataset" if settings.has_only_data else "environment"
             print(f"# The config and the {checked} are in order.")
 
@@ -47,6 +49,15 @@ def _print_graphs(functions: list["Captured"]) -> None:
     for function in functions:
         if listing := function.listing():
             print(textwrap.indent(listing, "# ", lambda line: True), end="\n\n")
+
+
+def _first_advice(run: "LiveRun", wrappers: str) -> list[str]:
+    """The advice that the settings and the steps so far call for."""
+    from trainer.advice.adviser import Adviser
+    from trainer.advice.symptoms import measure
+
+    symptoms = measure(run, run.agent.means.take(), wrappers)
+    return [advice.text for advice in Adviser({}).at_first_sight(symptoms)]
 
 
 def _check_states(run: "LiveRun") -> None:

@@ -20,6 +20,9 @@ from trainer.run.recording import Recorder
 from trainer.storage.metrics import Means
 from trainer.system.signals import StopSignal
 
+# How many returns stand for the untrained policy: the most, and once it learns, the least.
+_MOST_FIRST_RETURNS, _LEAST_FIRST_RETURNS = 256, 8
+
 
 def add_episodes(means: Means, prefix: str, episodes: Sequence[Episode]) -> None:
     """Log finished episodes under `prefix`, which is 'train' or 'eval'."""
@@ -41,6 +44,8 @@ class Collector:
         algorithm = agent.algorithm
         self.actor = Actor(policy, envs.n_envs, algorithm.setup.accelerator, deterministic=False)
         self.position = 0  # within the cycle, which a signal can interrupt
+        self.first_returns: list[float] | None = []  # None in a run that was stored without them
+        self._clock = agent.clock
         self._extras = list(policy.head.extras)
         self._envs = envs
         self._obs = obs
@@ -94,14 +99,21 @@ class Collector:
             if step.ended or step.skipped:
                 actor.restart([*step.ended, *step.skipped])
                 add_episodes(self._means, "train", step.episodes)
+                self._keep_first_returns(step.episodes)
             if has_memory:
                 step = step._replace(obs=self._with_memory(step.obs))
             store.add(actor.action, step)
             yield
 
+    def _keep_first_returns(self, episodes: Sequence[Episode]) -> None:
+        wanted = _LEAST_FIRST_RETURNS if self._clock.gradient_steps else _MOST_FIRST_RETURNS
+        if self.first_returns is not None and len(self.first_returns) < wanted:
+            self.first_returns += [float(one.reward) for one in episodes[:_MOST_FIRST_RETURNS]]
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "position": self.position,
+            "first_returns": self.first_returns,
             "backlog": self._backlog.state_dict(),
             "policy": self.actor.state,
             "envs": self._envs.state_dict(),
@@ -112,6 +124,7 @@ class Collector:
         if "backlog" in state:
             self._backlog.load_state_dict(state["backlog"])
         self.position = state["position"]
+        self.first_returns = state.get("first_returns")
         self.actor.load_state(state["policy"])
         self._obs, restarted = self._envs.restore(state["envs"], replay)
         if restarted:

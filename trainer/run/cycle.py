@@ -55,6 +55,11 @@ class Cycle(abc.ABC):
         """The clock's steps, and those of an unfinished cycle."""
         return self.agent.clock.steps
 
+    @property
+    def first_returns(self) -> list[float] | None:
+        """The returns of the run's first episodes, if they are known."""
+        return None
+
     def take_timings(self) -> dict[str, float]:
         """Where the time has gone since the last call, by tag."""
         timings = {
@@ -120,6 +125,10 @@ class OnlineCycle(Cycle):
     @property
     def steps_taken(self) -> int:
         return self.agent.experience.collected
+
+    @property
+    def first_returns(self) -> list[float] | None:
+        return self.collector.first_returns
 
     def segments(self, since: int) -> Iterable[dict[str, Any]]:
         return self.agent.experience.segments(since)

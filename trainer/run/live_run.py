@@ -48,6 +48,7 @@ class LiveRun:
 
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of the latest epoch
     stopped: bool = False  # by a callback
+    advice: dict[str, Any] = dataclasses.field(default_factory=dict)  # its adviser's memory
 
     def __post_init__(self) -> None:
         self._note_wrapper_statistics()
@@ -111,6 +112,7 @@ class LiveRun:
             "epoch_start": self.clock.epoch_start,
             "stopped": self.stopped,
             "metrics": self.metrics,
+            "advice": self.advice,
             "dataset": self.data.checksum if self.data else None,
         }
 
@@ -139,6 +141,7 @@ class LiveRun:
         self.clock.total_steps = self.settings.last_step(self.clock)
         self.stopped = facts["stopped"]
         self.metrics = facts["metrics"]
+        self.advice = facts.get("advice", {})
 
     def state_dict(self) -> Archives:
         """All state but the `facts` and the ring's rows, by the archive that it is saved in."""

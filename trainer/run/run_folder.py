@@ -114,6 +114,13 @@ class RunFolder:
         counters = {name: getattr(run.clock, name) for name in COUNTERS}
         return self._log.write(counters, dict(sorted(report.metrics.items())), run.clock.steps)
 
+    def log_text(self, run: LiveRun, tag: str, text: str) -> None:
+        """Write to TensorBoard's Text tab."""
+        assert self._log
+        # What a resumed run writes comes after the step of its checkpoint.
+        step = run.clock.steps
+        self._log.write_summary(dashboards.code(tag, text), step + 1 if step else 0)
+
     def save_if_due(self, run: LiveRun) -> None:
         """After an epoch, save if it is the best or the last, or the last save is old enough."""
         is_best = self._best.consider(_name_now(run), run.metrics)

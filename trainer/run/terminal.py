@@ -50,6 +50,9 @@ class Terminal:
                 self._figures[name] = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
         self._progress.end_epoch(run.clock.epoch, run.clock.steps, self._figures)
 
+    def advise(self, text: str) -> None:
+        say(f"advice: {text}")
+
     def say_stopped(self) -> None:
         say(f"Stopped and saved at step {self._run.cycle.steps_taken:,}. The same command resumes.")
 

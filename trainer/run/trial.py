@@ -33,10 +33,11 @@ _MOST_CYCLES = 8
 _MOST_STEPS = 4096
 
 
-def try_out(run: LiveRun) -> list[Captured]:
+def try_out(run: LiveRun, after_real_steps: Callable[[], None] = lambda: None) -> list[Captured]:
     """Collect and learn until each update has run a few times, and return the captured functions.
 
-    It writes nothing. The run is of no use for training afterwards.
+    It writes nothing. The run is of no use for training afterwards. An online run calls
+    `after_real_steps` once, at the last moment when all its steps are the environments' own.
     """
     agent = run.agent
     for learner in agent.learners:
@@ -47,11 +48,14 @@ def try_out(run: LiveRun) -> list[Captured]:
         if run.clock.offline:
             acting.append(_play_a_little(agent, envs, obs))
     cycle = run.cycle
-    if cycle.envs:  # A new one, which records nothing.
-        cycle = OnlineCycle(agent, _HurriedEnvs(cycle.envs), obs, Recorder())
+    hurried = _HurriedEnvs(cycle.envs, after_real_steps) if cycle.envs else None
+    if hurried:  # A new cycle, which records nothing.
+        cycle = OnlineCycle(agent, hurried, obs, Recorder())
         acting.append(cycle.collector.actor.captured)
     with _hurried_update(agent.algorithm) as update:
         _run_cycles(agent, cycle, update)
+    if hurried:
+        hurried.end_real_steps()
     return [*acting, *(one for learner in agent.learners for one in learner.captured)]
 
 
@@ -133,16 +137,23 @@ def _hurried_update(algorithm: Learner) -> Iterator[_HurriedUpdate]:
 class _HurriedEnvs(VecEnv):
     """Environments that, once they have had their time, repeat their last step for nothing."""
 
-    def __init__(self, envs: VecEnv) -> None:
+    def __init__(self, envs: VecEnv, after_real_steps: Callable[[], None]) -> None:
         self.n_envs = envs.n_envs
         self.spec = envs.spec
         self._envs = envs
         self._steps = 0
         self._seconds = 0.0
         self._repeated: Step | None = None
+        self._after_real_steps: Callable[[], None] | None = after_real_steps
+
+    def end_real_steps(self) -> None:
+        if self._after_real_steps:
+            self._after_real_steps()
+            self._after_real_steps = None
 
     def step(self, action: np.ndarray) -> Step:
         if self._repeated:
+            self.end_real_steps()
             return self._repeated
         started = time.monotonic()
         step = self._envs.step(action)
