@@ -61,7 +61,7 @@ TIME_LIMIT = ("gymnasium.wrappers:TimeLimit", {"max_episode_steps": 2})
         {"vec_env_class": "SubprocVecEnv"},
         {"env_class": many_days},
     ],
-    ids=str,
+    ids=["days", "kept", "normalized", "limited", "ends_early", "endless", "workers", "vector"],
 )
 def test_a_back_test_sees_every_day_once(settings, tmp_path):
     fixed = {"env_class": Days, "n_eval_envs": 1, "eval_episodes": 5, "eval_every": 1}
