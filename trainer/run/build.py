@@ -23,6 +23,7 @@ from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import VecEnv
 from trainer.errors import ConfigError
 from trainer.networks.encoders import DefaultEncoder, Features
+from trainer.networks.policy import Policy
 from trainer.run import environments, generators, hardware, sizes
 from trainer.run.agent import Agent
 from trainer.run.bonus import make_bonus
@@ -175,6 +176,11 @@ def _build_agent(settings: Settings, setup: Setup, data: TrainingData | None) ->
     generators.seed(derive_seed(settings.seed, NETWORKS))
     with _making_networks(setup), contextlib.chdir(users_side().modes["folder"] or "."):
         algorithm = settings.algorithm(setup)
+    if not isinstance(getattr(algorithm, "policy", None), Policy):
+        algorithm.refuse(
+            "must set `self.policy = self.make_policy(head)` in `build`. A network of your own "
+            "goes in as its `encoder` or its head"
+        )
     sizes.require_room_for_a_batch(algorithm)
     experience = data.load(algorithm) if data else algorithm.make_experience()
     hardware.set_eager_threads(settings, setup.accelerator, algorithm.policy)

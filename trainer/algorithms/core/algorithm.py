@@ -48,14 +48,6 @@ class Algorithm(Learner):
         """Make `self.policy`, and any critics, targets and optimisers."""
         raise NotImplementedError
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(getattr(self, "policy", None), Policy):
-            self.refuse(
-                "must set `self.policy = self.make_policy(head)` in `build`. A network of your own "
-                "goes in as its `encoder` or its head"
-            )
-
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
         """Run the Python loops around `update`. Called after each `cycle_steps` of collecting."""
         raise NotImplementedError
