@@ -114,7 +114,10 @@ def test_generated_spaces_train_resume_and_export(seed, tmp_path, caplog):
     inputs |= {"state_in": np.zeros((1, 64), "f")} if "recurrent" in options else {}
     for leaf, exported in zip(network.spec.actions, session.run(None, inputs), strict=False):
         assert exported.dtype == leaf.dtype
-        np.testing.assert_allclose(exported[0], leaf.pick(action), atol=1e-4)
+        wanted = np.asarray(leaf.pick(action), float)
+        # A side with no limit is stretched by a logarithm, and so is the rounding of a tanh.
+        stretch = np.exp(np.abs(wanted).clip(max=14)) * np.isinf([leaf.low, leaf.high]).any(0)
+        np.testing.assert_array_less(np.abs(exported[0] - wanted), 1e-4 + 3e-7 * stretch)
 
 
 class Cue(gym.Env):
