@@ -7,6 +7,7 @@ as long as a small update.
 import ctypes
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,15 @@ _LOOK_UP = "PyDict_GetItemWithError"
 
 _ORDER = "PyDict_Next"
 
-# A row is four words: a function of Python's C interface, its two arguments, and its result. The
-# table starts with a word for the number of the first row that fails, and ends with a 0.
+# Up to Python 3.12, the word after a dict's size is a version that every change renews (PEP 509).
+_HAS_VERSIONS = sys.version_info < (3, 13)
+_VERSION_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+_ROW_WORDS, _EXPECTED, _HELD_AT = 6, 3, 5
+_NEVER = -1  # a version that no dict has
+
+# A row is a function of Python's C interface, its two arguments and its result; then the address
+# of its dict's version or 0, and the version at which the row last held, which spares the call.
+# The table starts with a word for the number of the first row that fails, and ends with a 0.
 # PyDict_Next steps through the dict from where the row before left off, or with a second argument
 # of 0 from its start, and its result is the key that it comes to.
 _COMPARE = """entry:
@@ -29,12 +37,24 @@ _COMPARE = """entry:
   %next_key = alloca i64
   br label %next
 next:
-  %number = phi i64 [0, %entry], [%following, %compare]
-  %row = getelementptr [4 x i64], ptr %arguments, i64 %number, i64 1
+  %number = phi i64 [0, %entry], [%following, %held]
+  %row = getelementptr [6 x i64], ptr %arguments, i64 %number, i64 1
   %function = load ptr, ptr %row
   %is_end = icmp eq ptr %function, null
-  br i1 %is_end, label %end, label %read
+  br i1 %is_end, label %end, label %find_version
+find_version:
+  %address_at = getelementptr i64, ptr %row, i64 4
+  %held_at = getelementptr i64, ptr %row, i64 5
+  %version_at = load ptr, ptr %address_at
+  %has_version = icmp ne ptr %version_at, null
+  br i1 %has_version, label %compare_version, label %read
+compare_version:
+  %version = load i64, ptr %version_at
+  %last = load i64, ptr %held_at
+  %is_unchanged = icmp eq i64 %version, %last
+  br i1 %is_unchanged, label %held, label %read
 read:
+  %now = phi i64 [0, %find_version], [%version, %compare_version]
   %holder_at = getelementptr i64, ptr %row, i64 1
   %key_at = getelementptr i64, ptr %row, i64 2
   %expected_at = getelementptr i64, ptr %row, i64 3
@@ -56,9 +76,14 @@ step:
   br label %compare
 compare:
   %found = phi i64 [%result, %call], [%found_key, %step]
-  %following = add i64 %number, 1
   %holds = icmp eq i64 %found, %expected
-  br i1 %holds, label %next, label %end
+  br i1 %holds, label %note_version, label %end
+note_version:
+  store i64 %now, ptr %held_at
+  br label %held
+held:
+  %following = add i64 %number, 1
+  br label %next
 end:
   store i64 %number, ptr %arguments
   ret void"""
@@ -102,11 +127,12 @@ class Identities:
         words = [word for row in self.rows for word in _words(row)]
         self._table = table = np.array([0, *words, 0], np.int64)
         compare, address, count = _comparer(), table.ctypes.data, len(self.rows)
-        first_failure = table.data
+        first_failure, versions = table.data, table[1 + _HELD_AT :: _ROW_WORDS]
 
         def hold() -> bool:
             compare(address)
             while first_failure[0] != count:
+                versions.fill(_NEVER)  # of all rows, since those of a dict's order go together
                 if not self._accept_equal(first_failure[0]):
                     return False
                 compare(address)
@@ -127,7 +153,7 @@ class Identities:
             now = dict.get(row.holder, row.key, ABSENT) if is_dict else row.holder[row.key]
             if now is not row.expected and same(now, row.expected):
                 row.expected = now
-                self._table[4 * number + 4] = id(now)
+                self._table[1 + _ROW_WORDS * number + _EXPECTED] = id(now)
                 return True
         self.failed = row.subject
         return False
@@ -138,7 +164,9 @@ def _words(row: _Row) -> tuple[int, ...]:
     expected = row.expected
     if not row.function.endswith("Size"):
         expected = 0 if expected is ABSENT else id(expected)
-    return _address(row.function), id(row.holder), key, expected
+    has_version = _HAS_VERSIONS and isinstance(row.holder, dict)
+    version_at = id(row.holder) + _VERSION_OFFSET if has_version else 0
+    return _address(row.function), id(row.holder), key, expected, version_at, _NEVER
 
 
 @functools.cache
