@@ -46,7 +46,10 @@ def load_state_dict(state: dict[str, Any]) -> None:
 
 
 def seed(value: int) -> None:
-    torch.manual_seed(value)
+    if torch.cuda.is_available() or torch.backends.mps.is_available():
+        torch.manual_seed(value)
+    else:  # That would format a stack trace for each kind of device, at every epoch.
+        torch.default_generator.manual_seed(value)
     _waiting[0] = torch.Generator().manual_seed(derive_seed(value, GLOBALS)).get_state()
     np.random.seed(value)
     random.seed(value)
