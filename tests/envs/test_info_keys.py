@@ -162,8 +162,11 @@ def test_envpool_carries_its_info():
 
 
 def test_native_environments_without_a_true_info_refuse_keys():
-    with pytest.raises(trainer.ConfigError, match="CartPole-v1 gave no 'cost'.* has no keys"):
-        trainer.NativeVecEnv(EnvFactory.resolve("CartPole-v1"), 1).track_info(["cost"])
+    envs = trainer.NativeVecEnv(EnvFactory.resolve("CartPole-v1"), 1)
+    envs.track_info(["cost"])
+    envs.reset(0)
+    with pytest.raises(trainer.ConfigError, match=r"CartPole-v1\) gave no number under 'cost'"):
+        envs.step(np.zeros(1, int))
     pytest.importorskip("ale_py")
     pong = EnvFactory.resolve("ALE/Pong-v5", wrappers=[trainer.Atari])
     with pytest.raises(trainer.ConfigError, match="cannot track 'lives' in ALE/Pong-v5"):

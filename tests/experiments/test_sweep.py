@@ -44,6 +44,13 @@ def test_each_run_equals_the_same_run_alone(command, cli, config, tmp_path):
     assert (swept / "config.gin").read_text() == (tmp_path / "alone/config.gin").read_text()
 
 
+def test_a_sweep_compiles_each_runs_environment(command, config, tmp_path):
+    flags = "--vec_env_class=NativeVecEnv", "--grid=Guess.score=[1, 2.5]", "--seeds=0"
+    assert command("sweep", config, *flags, "--config=train_rl.eval_every = 0")[0] == 0
+    scores = [metrics(path)[-1]["train/info/score"] for path in runs(tmp_path).values()]
+    assert sorted(scores) == [1, 2.5]
+
+
 def test_a_run_gives_up_threads_that_change_nothing(command, cli, config, _server, monkeypatch):
     monkeypatch.setattr(_server, "cores", 2)
     wide = "--config=PPO.hidden_sizes = [256, 256]"

@@ -38,7 +38,8 @@ def main(flags: FlagValues) -> None:
             if flags.print_graphs:
                 _print_graphs(functions)
             summaries = [("function", function.summary()) for function in functions]
-            for heading, text in _describe(run) + summaries + [("advice", one) for one in advice]:
+            described = _describe(run) + _describe_compiling(run)
+            for heading, text in described + summaries + [("advice", one) for one in advice]:
                 print(f"# {heading + ':':<14}{text}".replace("\n", f"\n# {'':<14}"))
             checked = "dataset" if settings.has_only_data else "environment"
             print(f"# The config and the {checked} are in order.")
@@ -97,6 +98,25 @@ def _describe(run: "LiveRun") -> list[tuple[str, str]]:
         updates = learner.setup.clock.gradient_steps
         lines.append(("tried", f"{updates:,} updates of {type(learner).__name__}"))
     return lines
+
+
+def _describe_compiling(run: "LiveRun") -> list[tuple[str, str]]:
+    """Whether the environment is compiled or would be, and if not, what stands in the way."""
+    from trainer.envs.compiler.vec_env import CompiledVecEnv
+    from trainer.envs.compiler.verdict import verdict
+    from trainer.envs.native.backend import is_simulator
+    from trainer.envs.vector.grouped import GroupedVecEnv
+    from trainer.run.environments import training_factory
+
+    envs = run.cycle.envs
+    if isinstance(envs, CompiledVecEnv):
+        module, checked = envs.program.module, envs.schedule.checked_steps
+        lines = [f"{module.subject} compiled, and {checked} steps equal Python's", *module.notes]
+    elif isinstance(envs, GroupedVecEnv) and not is_simulator(training_factory(run.settings)):
+        lines = envs.with_first(verdict, envs.spec.description, envs.info_keys)
+    else:
+        return []
+    return [("native", "\n".join(lines))]
 
 
 def _on_one_line(space: object) -> str:

@@ -110,12 +110,14 @@ def _on_users_side(backend: Any, factory: EnvFactory, count: int, settings: Sett
     side = users_side()
     with side:
         envs = backend(factory, count)
-    step = envs.step
+    step, run_python = envs.step, envs.run_python
     for name, _ in inspect.getmembers(type(envs), inspect.isfunction):
         if not name.startswith("_"):
             setattr(envs, name, _within(side, getattr(envs, name)))
     if without_arguments(backend) is NativeVecEnv:
         envs.step = step  # It is compiled, and takes less time than changing sides.
+        if settings.async_mode:
+            envs.run_python = _beside_learning(side, run_python, factory.name)
     elif settings.async_mode:
         envs.step = _beside_learning(side, step, factory.name)
     return envs

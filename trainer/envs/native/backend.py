@@ -1,35 +1,55 @@
-"""`NativeVecEnv`: the compiled implementation of an environment, where there is one."""
+"""`NativeVecEnv`: an environment in machine code, compiled by us or by its suite."""
 
 import gin
 
 from trainer.envs.factory import EnvFactory
-from trainer.envs.native import classic
 from trainer.envs.native.libraries import AleVector, EnvPool
 from trainer.envs.vector.base import VecEnv
-from trainer.errors import ConfigError
+
+_IN_PYTHON = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "trainer.")
+# Besides the standard suites, the packages whose simulators envpool has its own versions of.
+_ALSO_IN_ENVPOOL = ("gymnasium_robotics.", "highway_env.", "metaworld", "myosuite.")
+# Envpool's has other observations, so its stored runs need it.
+_OTHER_IN_ENVPOOL = "gymnasium.envs.toy_text.blackjack"
 
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
 def NativeVecEnv(factory: EnvFactory, n_envs: int) -> VecEnv:
-    """The vector backend that steps a compiled version of the environment.
+    """The vector backend that compiles the environment's own Python to machine code.
 
-    That is our own for classic control, ale-py's for Atari, and envpool's for whatever else it has.
-    It draws other episodes than the other backends, and takes no wrappers or arguments of the
-    user's. Choose it with `train_rl.vec_env_class = @NativeVecEnv`.
+    It takes the class as it is, with its arguments and wrappers, and plays the same episodes as
+    the other backends. What it cannot compile, it lists with file and line. Atari games use
+    ale-py's vector environment, and other simulators of the standard suites envpool's. Choose it
+    with `train_rl.vec_env_class = @NativeVecEnv`.
     """
-    if classic.serves(factory):
-        return classic.ClassicControl(factory, n_envs)
-    for backend in (AleVector, EnvPool):
-        if backend.serves(factory):
-            return backend(factory, n_envs)
-    raise ConfigError(
-        f"NativeVecEnv has no version of {factory.name} with these arguments and wrappers. Without "
-        f"any, it serves {', '.join(classic.TASKS)}, and envpool's tasks after pip install "
-        "'rl-trainer[envpool]'; with wrappers = [@Atari], Atari games. Use SubprocVecEnv.",
-        "train_rl.vec_env_class",
-    )
+    if AleVector.serves(factory):
+        return AleVector(factory, n_envs)
+    if is_simulator(factory) and EnvPool.serves(factory):
+        return EnvPool(factory, n_envs)
+    # The compiler is imported late, so that other backends do not wait for it.
+    from trainer.envs.compiler.vec_env import CompiledVecEnv
+    from trainer.envs.native.classic import TASKS, ClassicControl
+
+    is_classic = factory.is_registered and factory.name in TASKS
+    return (ClassicControl if is_classic else CompiledVecEnv)(factory, n_envs)
+
+
+def _entry_point(factory: EnvFactory) -> str:
+    """The module of a registered environment, and perhaps its name there."""
+    found = getattr(factory.source, "entry_point", "")
+    return found if isinstance(found, str) else getattr(found, "__module__", "")
+
+
+def is_simulator(factory: EnvFactory) -> bool:
+    """Whether it is a task of a known suite that is more than plain Python."""
+    entry_point = _entry_point(factory)
+    if entry_point.startswith(_OTHER_IN_ENVPOOL):
+        return True
+    is_known = factory.is_standard or entry_point.startswith(_ALSO_IN_ENVPOOL)
+    return factory.is_registered and is_known and not entry_point.startswith(_IN_PYTHON)
 
 
 def has_native_version(factory: EnvFactory) -> bool:
-    """Whether we or ale-py have a compiled version. Importing envpool to ask takes seconds."""
-    return classic.serves(factory) or AleVector.serves(factory)
+    """Whether it is known, without trying, that `NativeVecEnv` serves the environment."""
+    is_classic = _entry_point(factory).startswith(_IN_PYTHON[0])
+    return (is_classic and not (factory.wrappers or factory.kwargs)) or AleVector.serves(factory)

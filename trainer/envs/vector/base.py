@@ -75,6 +75,10 @@ class VecEnv(abc.ABC):
     def step(self, action: np.ndarray) -> Step:
         """Take packed actions. An environment whose episode ends is reset in the same step."""
 
+    def run_python(self, work: Callable[[], Any]) -> Any:
+        """Return `work()`. A compiled `step` runs the user's Python only through this method."""
+        return work()
+
     @abc.abstractmethod
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every environment, or read an attribute."""

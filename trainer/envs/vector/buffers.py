@@ -35,6 +35,7 @@ class Buffers:
             arrays[name] = np.ndarray((n_envs, *shape), dtype, self._bytes, offset)
             offset += _aligned(arrays[name].nbytes)
 
+        self.arrays = arrays  # all of them, by name
         leaves = spec.observation_layout()
         self.action = arrays["action"]
         self.obs = {name: arrays[f"obs/{name}"] for name in leaves}

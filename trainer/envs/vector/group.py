@@ -156,14 +156,14 @@ class Group:
             except Exception as error:  # it must not hide an earlier error, or stop the others
                 logging.warning("Environment %d failed to close: %r", slot.index, error)
 
+    def on_slot(self, slot: Slot, fn: Callable[[Slot], Any], when: str) -> Any:
+        try:
+            return fn(slot)
+        except Exception as error:
+            raise self._explained(error, slot.index, when) from None
+
     def _each(self, fn: Callable[[Slot], Any], when: str) -> list[Any]:
-        results = []
-        for slot in self.slots:
-            try:
-                results.append(fn(slot))
-            except Exception as error:
-                raise self._explained(error, slot.index, when) from None
-        return results
+        return [self.on_slot(slot, fn, when) for slot in self.slots]
 
     def _check_values(self) -> None:
         if fault := self._check.fault():

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,16 @@ from trainer.errors import ConfigError
 from trainer.system.seeds import derive_seed
 
 
+class Progress(NamedTuple):
+    """Which episode an environment is in, and that episode's totals so far."""
+
+    seed: int
+    episode: int
+    length: int
+    reward: float
+    info_totals: dict[str, float]
+
+
 class Slot:
     """One environment, which writes its results into row `index` of the buffers."""
 
@@ -40,7 +50,7 @@ class Slot:
         self.index = index
         self._name = factory.name
         self._who = f"Environment {index} ({factory.name})"
-        self.env, self._raw = factory.build(index)
+        self.env, self.raw = factory.build(index)
         self.layers = Layers(self.env)
         self.normalizers = Normalizers(self.layers)
         self._mask_owner: Any = None
@@ -51,7 +61,7 @@ class Slot:
         )
         self.journal = Journal(*self.spec.action_layout())
         self._obs: Obs = {}  # its rows, once it has buffers
-        self._casts = casts
+        self.casts = casts
         self._seed = 0
         self.episode = 0
         self.length = 0
@@ -197,9 +207,32 @@ class Slot:
             self.load_own_state(state["own"])
         self.normalizers.load_state_dict(state.get("statistics", {}))
         if cause:
-            self.episode += 1
-            self._start_episode(*self._reset())
+            self.start_next_episode()
         return cause or None
+
+    def start_next_episode(self) -> None:
+        self.episode += 1
+        self._start_episode(*self._reset())
+
+    def take_over(self, state: dict[str, Any]) -> None:
+        """As `restore`, for a caller who will set the environment's attributes itself."""
+        totals = dict(state.get("info_totals", {}))
+        reward, length = state["totals"]
+        self.progress = Progress(state["seed"], state["episode"], length, reward, totals)
+        self._buffers.episode_number[self.index] = self.episode
+        self._untracked_call = state["untracked_call"]
+        self.load_own_state(state["own"])
+        self.normalizers.load_state_dict(state["statistics"])
+        for name, row in self._obs.items():
+            row[...] = state["obs"][name]
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self._seed, self.episode, self.length, self._reward, self._info_totals)
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        self._seed, self.episode, self.length, self._reward, self._info_totals = progress
 
     def _replay(self) -> float | None:
         """Replay the journal. Returns the reward since the last reset, or None if it ends early."""
@@ -233,9 +266,9 @@ class Slot:
 
     def _totals(self) -> tuple[float, int]:
         """The episode's reward and length so far, from under any wrappers if it can be."""
-        if self._raw is None or not self._raw.is_counted:
+        if self.raw is None or not self.raw.is_counted:
             return self._reward, self.length
-        return self._raw.reward, self._raw.length
+        return self.raw.reward, self.raw.length
 
     def _end_episode(self, obs: Any, terminated: bool, info: Any) -> dict[str, float]:
         """Publish the episode's end and start the next. Returns the numbers in its last info."""
@@ -254,8 +287,7 @@ class Slot:
         last_numbers = numbers_in(info)
 
         if self._quota is None:
-            self.episode += 1
-            self._start_episode(*self._reset())
+            self.start_next_episode()
         else:
             self._go_on_in_quota(self._quota, terminated)
         if self._game_goes_on:
@@ -272,7 +304,7 @@ class Slot:
         self.episode = (ended + 1) % quota
         is_last = self.episode == 0
         timed_out = not terminated and suites.step_limit(self.find) is not None
-        if is_last and (self._raw is None or self._raw.is_over or timed_out):
+        if is_last and (self.raw is None or self.raw.is_over or timed_out):
             self._game_goes_on = False
         else:
             self._start_episode(*self._reset())
@@ -299,7 +331,7 @@ class Slot:
         seed = derive_seed(self._seed, self.index, self.episode)
         own_state = self.own_state()
         statistics = self.normalizers.state_dict() if self.normalizers else None
-        resets_before = self._raw.resets if self._raw else 0
+        resets_before = self.raw.resets if self.raw else 0
         self._reward = 0.0
         self.length = 0
         try:
@@ -312,7 +344,7 @@ class Slot:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ConfigError(f"{self._name}.reset returns no info dict. {OLD_GYM_ADVICE}")
         # A wrapper may end an episode, at a lost life say, and let the game underneath go on.
-        self._game_goes_on = self._raw is not None and 0 < resets_before == self._raw.resets
+        self._game_goes_on = self.raw is not None and 0 < resets_before == self.raw.resets
         if not self._game_goes_on:
             self.journal.clear()
             self._info_totals = {}
@@ -330,7 +362,7 @@ class Slot:
 
     def _write(self, obs: Any, info: Any, rows: Obs, last: bool = False) -> None:
         for leaf in self.spec.observations:
-            rows[leaf.name][...] = self._casts.checked(pick_leaf(obs, leaf), leaf)
+            rows[leaf.name][...] = self.casts.checked(pick_leaf(obs, leaf), leaf)
         if self.spec.masked:
             rows[MASK][...] = self._mask(rows, info, last)
         elif info:
@@ -383,16 +415,16 @@ class Slot:
             return self._before_reset or []
         if not self.layers.stateful:
             return []
-        with self._raw.lifted() if self._raw else contextlib.nullcontext():
+        with self.raw.lifted() if self.raw else contextlib.nullcontext():
             return self.layers.states()
 
     def load_own_state(self, states: list[Any]) -> None:
         self._before_reset = None
-        with self._raw.lifted() if self._raw else contextlib.nullcontext():
+        with self.raw.lifted() if self.raw else contextlib.nullcontext():
             self.layers.load_states(states)
 
     def close(self) -> None:
-        if self._raw:  # The object may be the user's own, and outlive the run.
-            self._raw.remove()
+        if self.raw:  # The object may be the user's own, and outlive the run.
+            self.raw.remove()
         with contextlib.suppress(AttributeError):
             self.env.close()
