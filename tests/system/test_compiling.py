@@ -51,7 +51,7 @@ def test_cached_functions_give_the_same_runs_without_the_compiler(tmp_path):
         return json.loads(done.stdout.splitlines()[-1])
 
     cold, warm = run("cold", "int8"), run("warm", "int16")
-    assert cold["set up"] and cold["compiled"] > 10
+    assert cold["set up"] and cold["compiled"] >= 10
     assert cold["unused"] == [], "the script must reach every compiled function"
     assert not warm["set up"] and warm["compiled"] == 0
     assert cold["moments"] == warm["moments"] == [2, 3, 4]

@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import gin
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -48,7 +49,11 @@ def test_bit_flip(unoptimized):
 def test_the_corridor_of_the_docs(tmp_path, unoptimized):
     page = (ROOT / "docs/environments.md").read_text("utf-8")
     source = re.search(r"# corridor.py\n(.*?)```", page, re.DOTALL)[1]
-    assert_compiles(factory_of(module_from(tmp_path, source).Corridor, {"length": 3}))
+    module = module_from(tmp_path, source)
+    try:
+        assert_compiles(factory_of(module.Corridor, {"length": 3}))
+    finally:  # or `@Corridor` is ambiguous in the tests of the docs
+        gin.config._REGISTRY.pop(f"{module.__name__}.Corridor")
 
 
 @pytest.mark.parametrize("name", USERS)
