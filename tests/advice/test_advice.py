@@ -108,7 +108,7 @@ def advised(changes, since=0, until=100_000):
             {"deviation": 1e-3, "metrics": STALLED} | settings(log_std_init=-7),
             "PPO.log_std_init = 0",
         ),
-        ({"metrics": {RETURN: 100.0, EXPLAINED: 0.0}} | settings(vf_coef=0), "PPO.vf_coef = 0.5"),
+        ({"metrics": {RETURN: 100.0, EXPLAINED: 0.3}} | settings(vf_coef=0), "PPO.vf_coef = 0.5"),
         (
             {"metrics": STALLED | {EXPLAINED: 0.0}, "normalizes_rewards": True},
             "PPO.recurrent = True",

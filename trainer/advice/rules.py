@@ -19,6 +19,7 @@ _LARGE_VALUE_LOSS = 1e4
 _LONGEST_HORIZON = 100  # steps; beyond it, large returns come from gamma and not from the rewards
 _FEW_UPDATES = 0.25  # of the published number
 _LOW_EXPLAINED_VARIANCE = 0.05
+_EXPLAINED_BY_CHANCE = 0.5  # An untrained critic explains some, as its values are in its targets.
 _LOW_ENTROPY_SHARE, _LOW_DEVIATION = 0.03, 0.02
 _STUCK_SHARE = 0.9
 _NOISY_STUCK_SHARE = 0.75  # TD3's noise takes a sixth of its actions away from the limit
@@ -208,11 +209,14 @@ def collapsed_entropy(s: Symptoms) -> Finding | None:
 
 def useless_critic(s: Symptoms) -> Finding | None:
     explained = s.metrics.get("diagnostics/explained_variance")
-    if explained is None or explained > _LOW_EXPLAINED_VARIANCE or s.settings["baseline"] is False:
+    if explained is None or s.settings["baseline"] is False:
+        return None
+    if s.settings["vf_coef"] == 0 and explained <= _EXPLAINED_BY_CHANCE:
+        problem = f"The critic is never trained, and its explained variance is {explained:.2f}."
+        return Finding(problem, [f"{s.algorithm}.vf_coef = 0.5"])
+    if explained > _LOW_EXPLAINED_VARIANCE:
         return None
     problem = f"The critic explains nothing: its explained variance stays at {explained:.2f}"
-    if s.settings["vf_coef"] == 0:
-        return Finding(f"{problem}, as it is never trained.", [f"{s.algorithm}.vf_coef = 0.5"])
     has_signal = s.observations_vary and len(set(s.first_returns or ())) > 1
     if not has_signal or not _is_stalled(s):
         return None
