@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from trainer.accelerate.compiler.ir import Kernel
+from trainer.system import host
 
 _addresses: dict[Kernel, int] = {}
 _compiling = threading.Lock()
@@ -20,7 +21,7 @@ class Processor(NamedTuple):
 
 @functools.cache
 def processor() -> Processor:
-    features = _features().split(",")
+    features = host.features().split(",")
     if "+avx512f" in features:
         return Processor(16, 32)
     return Processor(8, 16) if "+avx" in features else Processor(4, 16 if is_x86() else 32)
@@ -51,17 +52,6 @@ def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
     return _addresses
 
 
-def _features() -> str:
-    try:
-        return llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # where LLVM cannot tell, the processor's name implies them
-        return ""
-
-
 @functools.cache
 def _engine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(llvm.get_host_cpu_name(), _features(), opt=2, jit=True)
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host.target_machine(2))

@@ -16,6 +16,8 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from trainer.system import host
+
 OPTIMIZATION = 2  # as in -O2
 _MAX_FILES = 256
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -31,14 +33,9 @@ class MachineCode:
     """A module, loaded. `step_all(job)` releases the GIL."""
 
     def __init__(self, text: str, addresses: dict[str, int]) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        processor = llvm.get_process_triple(), llvm.get_host_cpu_name(), _features()
-        inputs = llvmlite.__version__, OPTIMIZATION, processor, text
+        machine = host.target_machine(OPTIMIZATION)
+        inputs = llvmlite.__version__, OPTIMIZATION, host.description(), text
         path = cache_folder() / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()}.o"
-        machine = llvm.Target.from_triple(processor[0]).create_target_machine(
-            *processor[1:], opt=OPTIMIZATION, jit=True
-        )
         data = _read(path)
         self.was_cached = data is not None
         if data is None:
@@ -52,13 +49,6 @@ class MachineCode:
             self._engine.finalize_object()
             address = self._engine.get_function_address("step_all")
         self.step_all = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(address)
-
-
-def _features() -> str:
-    try:
-        return llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # where LLVM cannot tell, the processor's name implies them
-        return ""
 
 
 def _compile(text: str, machine: Any) -> bytes:

@@ -128,15 +128,7 @@ class Writer:
     def block_of(self, value: Any, layout: Layout) -> int:
         key = id(value), layout
         if key not in self._written:
-            is_generator = layout.kind is np.random.Generator
-            size = (
-                GENERATOR_SIZE
-                if is_generator
-                else _LIST.size
-                if layout.is_sequence
-                else layout.size
-            )
-            block = self.allocate(size)
+            block = self.allocate(_size_of(layout))
             self._written[key] = value, block
             _put(block + CONTENT, self._contents(value, layout))
         return self._written[key][1]
@@ -162,6 +154,13 @@ class Writer:
         is_table = issubclass(layout.kind, tables.Table)
         owner = layout.kind.holding(value) if is_table else value  # type: ignore[attr-defined]
         return self.pack_fields(own_attributes(owner), layout)
+
+
+def _size_of(layout: Layout) -> int:
+    """The bytes in a block. A list's items have a block of their own."""
+    if layout.kind is np.random.Generator:
+        return GENERATOR_SIZE
+    return _LIST.size if layout.is_sequence else layout.size
 
 
 def _put(address: int, data: bytes) -> None:

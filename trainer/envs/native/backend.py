@@ -6,7 +6,8 @@ from trainer.envs.factory import EnvFactory
 from trainer.envs.native.libraries import AleVector, EnvPool
 from trainer.envs.vector.base import VecEnv
 
-_IN_PYTHON = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "trainer.")
+_CLASSIC_CONTROL = "gymnasium.envs.classic_control"
+_IN_PYTHON = (_CLASSIC_CONTROL, "gymnasium.envs.toy_text", "trainer.")
 # Besides the standard suites, the packages whose simulators envpool has its own versions of.
 _ALSO_IN_ENVPOOL = ("gymnasium_robotics.", "highway_env.", "metaworld", "myosuite.")
 # Envpool's has other observations, so its stored runs need it.
@@ -51,5 +52,5 @@ def is_simulator(factory: EnvFactory) -> bool:
 
 def has_native_version(factory: EnvFactory) -> bool:
     """Whether it is known, without trying, that `NativeVecEnv` serves the environment."""
-    is_classic = _entry_point(factory).startswith(_IN_PYTHON[0])
+    is_classic = _entry_point(factory).startswith(_CLASSIC_CONTROL)
     return (is_classic and not (factory.wrappers or factory.kwargs)) or AleVector.serves(factory)

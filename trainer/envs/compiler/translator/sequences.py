@@ -233,7 +233,7 @@ def _iterator(ctx: Context, kind: Any, parts: list[Value]) -> Sequence:
         shape = [index_of(ctx, part) for part in parts]
         count = code.product(shape)
         return Sequence(lambda: count, lambda i: arrays.tuple_of(_unravel(ctx, i, shape)))
-    if kind not in (*ITERATORS, Keys, Values, Items):
+    if kind not in (*ITERATORS, *VIEWS):
         ctx.throw(TypeError, f"a {kind.__name__} has no items")
     if kind is zip:
         zipped = [sequence_of(ctx, part) for part in parts]
@@ -382,7 +382,7 @@ def iterate(
 def _is_listed(value: Value) -> bool:
     """Whether each item is there to be seen while compiling."""
     type_ = value.type
-    if isinstance(type_, Group) and type_.kind in (*ITERATORS, Keys, Values, Items):
+    if isinstance(type_, Group) and type_.kind in (*ITERATORS, *VIEWS):
         return type_.kind is not np.ndindex and any(map(_is_listed, members(value)[:1]))
     is_record = isinstance(type_, Heap) and type_.kind is dict
     return is_record or (
