@@ -18,7 +18,7 @@ lint: .venv/.tests
 benchmark: .venv/.tests
 	$(BIN)/python -m benchmarks.speed
 
-peers: .venv/benchmarks/peers/.installed .venv/benchmarks/rltools/.installed
+peers: $(foreach name,peers rltools rejax,.venv/benchmarks/$(name)/.installed)
 	.venv/benchmarks/peers/bin/python -m benchmarks.components.torchrl_extension
 	$(BIN)/python -m benchmarks.speed --build
 

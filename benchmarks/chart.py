@@ -1,8 +1,8 @@
-"""Draw the results of benchmarks.speed as multiples of Stable-Baselines3's speed."""
+"""Draw the results of benchmarks.speed as multiples of a peer's speed."""
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -11,36 +11,63 @@ from benchmarks import results
 from benchmarks.results import NAMES, OURS, Row, rate
 from benchmarks.workloads import NATIVE_SUFFIX, WORKLOADS
 
-_COLOURS = {OURS: "#1f6fd0", "rltools": "#e08a2e", "sbx": "#62a87c", "sb3": "#a8adb4"}
-_TITLES = (
-    "Like for like: all on Gymnasium's environments",
-    "Ours on native environments, SB3 on Gymnasium's",
-)
+_COLOURS = {
+    OURS: "#1f6fd0",
+    "rltools": "#e08a2e",
+    "sbx": "#62a87c",
+    "rejax": "#9a78c2",
+    "sb3": "#a8adb4",
+}
 _GAP = 0.9  # between workloads, in bars
 Bars = dict[str, dict[str, float]]
 
 
-def panels(rows: dict[str, Row]) -> dict[str, Bars]:
-    """By title, workload and contender. A row needs our figure and SB3's."""
-    found: dict[str, Bars] = {title: {} for title in _TITLES}
-    for name in WORKLOADS:
-        for title, key in zip(_TITLES, (name, name + NATIVE_SUFFIX), strict=True):
-            if (base := rate(row := rows.get(key, {}), "sb3")) and rate(row, OURS):
-                shown = _COLOURS if key == name else (OURS, "sb3")
-                found[title][name] = {k: r / base for k in shown if (r := rate(row, k))}
-    return {title: bars for title, bars in found.items() if bars}
+class Panel(NamedTuple):
+    """A group of rows with an axis of its own."""
+
+    title: str
+    suffix: str  # of its rows' names
+    contenders: tuple[str, ...]  # The bars are multiples of the last one's speed.
+
+
+_PANELS = (
+    Panel(
+        "Like for like, on Gymnasium's environments: multiples of SB3",
+        "",
+        (OURS, "rltools", "sbx", "sb3"),
+    ),
+    Panel(
+        "Compiled environments on both sides: multiples of rejax", NATIVE_SUFFIX, (OURS, "rejax")
+    ),
+    Panel("Compiled environments for us alone: multiples of SB3", NATIVE_SUFFIX, (OURS, "sb3")),
+)
+
+
+def panels(rows: dict[str, Row]) -> dict[Panel, Bars]:
+    """The bars by panel, workload and contender. A row needs our figure and the panel's base."""
+    found: dict[Panel, Bars] = {}
+    for panel in _PANELS:
+        for name in WORKLOADS:
+            row = rows.get(name + panel.suffix, {})
+            base = rate(row, panel.contenders[-1])
+            if base and rate(row, OURS):
+                bars = {k: speed / base for k in panel.contenders if (speed := rate(row, k))}
+                found.setdefault(panel, {})[name] = bars
+    return found
 
 
 def draw(data: dict[str, Any]) -> Figure:
     if not (found := panels(data["rows"])):
-        raise ValueError("no row has both our figure and SB3's")
+        raise ValueError("no row has both our figure and that of SB3 or rejax")
     heights = [sum(len(row) + _GAP for row in bars.values()) for bars in found.values()]
-    picture = Figure(figsize=(8, 1.6 + 0.135 * sum(heights)), dpi=150, layout="constrained")
-    axes = picture.subplots(len(found), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
-    for plot, (title, bars) in zip(axes, found.items(), strict=True):
-        _draw_panel(plot, title, bars)
+    inches = 0.7 + 0.55 * len(found) + 0.135 * sum(heights)
+    picture = Figure(figsize=(8, inches), dpi=150, layout="constrained")
+    grid = {"height_ratios": heights, "hspace": 0.06}
+    axes = picture.subplots(len(found), gridspec_kw=grid, squeeze=False)[:, 0]
+    for plot, (panel, bars) in zip(axes, found.items(), strict=True):
+        _draw_panel(plot, panel, bars)
     cores, cpu = data["machine"]["cores"], data["machine"]["cpu"]
-    label = f"Environment steps a second, as a multiple of Stable-Baselines3's ({cores}-core {cpu})"
+    label = f"Environment steps a second on a {cores}-core {cpu}. SB3 is Stable-Baselines3."
     picture.supxlabel(label, fontsize=9, parse_math=False, wrap=True)
     drawn = {k for bars in found.values() for row in bars.values() for k in row}
     keys = [Patch(color=colour, label=NAMES[k]) for k, colour in _COLOURS.items() if k in drawn]
@@ -48,17 +75,17 @@ def draw(data: dict[str, Any]) -> Figure:
     return picture
 
 
-def _draw_panel(plot: Any, title: str, bars: Bars) -> None:
+def _draw_panel(plot: Any, panel: Panel, bars: Bars) -> None:
     top, middles = 0.0, []
     for row in bars.values():
         for place, (contender, times) in enumerate(row.items()):
             bar = plot.barh(top + place, times, 0.9, color=_COLOURS[contender])
-            if contender != "sb3":
+            if contender != panel.contenders[-1]:
                 weight = "bold" if contender == OURS else "normal"
                 plot.bar_label(bar, [f"{times:.1f}×"], padding=3, fontsize=8, fontweight=weight)
         middles.append(top + (len(row) - 1) / 2)
         top += len(row) + _GAP
-    plot.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    plot.set_title(panel.title, loc="left", fontsize=10, fontweight="bold")
     plot.set_yticks(middles, list(bars), fontsize=9)
     plot.set_ylim(top - _GAP, -1)
     plot.margins(x=0.08)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pkgutil
 import sys
 import tempfile
 import time
@@ -13,12 +14,14 @@ from benchmarks import processes
 from benchmarks.workloads import WORKLOADS, Workload
 
 _ENDLESS = 10**9
+_MOST_PROCESSES = 64  # SB3 takes one for each environment. With 256, it ran at a third of its best.
 _ENVIRONMENTS = ("numpy", "gymnasium", "mujoco", "ale-py")
 _PACKAGES = {
     "ours": ("torch", "llvmlite", "numba"),
     "sb3": ("torch", "stable_baselines3"),
     "sbx": ("jax", "sbx-rl"),
     "rltools": ("mkl", "rltools"),
+    "rejax": ("jax", "rejax", "gymnax"),
 }
 
 
@@ -73,8 +76,12 @@ def variants(peer: str, workload: Workload, cores: int) -> list[str]:
     threads = sorted({1, cores})
     if peer == "rltools":
         return [f"MKL/{count}" for count in threads]
+    if peer == "rejax":
+        return [f"XLA/{count}" for count in threads]
     # A process for a single environment overlaps nothing, and only adds the pipe.
-    backends = ["DummyVecEnv", "SubprocVecEnv"][: 1 + (workload.n_envs > 1)]
+    backends = ["DummyVecEnv"]
+    if 1 < workload.n_envs <= _MOST_PROCESSES:
+        backends.append("SubprocVecEnv")
     return backends if peer == "sbx" else [f"{b}/{count}" for b in backends for count in threads]
 
 
@@ -86,14 +93,15 @@ def train(workload: Workload, backend: str, algorithm: Any = None, **settings: A
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Finished):
         trainer.train_rl(
             folder,
-            env_name=workload.env,
+            env_name=workload.env if workload.is_registered else None,
+            env_class=None if workload.is_registered else workload.env,
             wrappers=[trainer.Atari] if workload.is_atari else [],
             vec_env_class=backend,
             algorithm=functools.partial(
                 algorithm, hidden_sizes=workload.hidden_sizes, **workload.settings
             ),
             n_envs=workload.n_envs,
-            steps_per_epoch=workload.epoch,
+            steps_per_epoch=workload.steps_per_epoch(backend),
             total_steps=_ENDLESS,
             eval_every=0,
             checkpoint_every=_ENDLESS,
@@ -107,25 +115,32 @@ def ours(name: str, variant: str, watch: Stopwatch) -> None:
 
 
 def sb3(name: str, variant: str, watch: Stopwatch, library: str = "stable_baselines3") -> None:
+    import gymnasium as gym
     import torch
     from stable_baselines3.common import env_util, logger, vec_env
 
     workload, (backend, _, threads) = WORKLOADS[name], variant.partition("/")
     options: dict[str, Any] = {"n_envs": workload.n_envs, "vec_env_cls": getattr(vec_env, backend)}
-    options["env_kwargs"] = {"disable_env_checker": True}
+    if workload.is_registered:
+        options["env_kwargs"] = {"disable_env_checker": True}
     if backend == "SubprocVecEnv" and sys.platform == "linux":
         options["vec_env_kwargs"] = {"start_method": "fork"}  # or each worker imports torch
     if workload.is_atari:
         envs: Any = vec_env.VecFrameStack(
             env_util.make_atari_env(f"ale_py:{workload.env}", **options), 4
         )
-    else:
+    elif workload.is_registered:
         envs = env_util.make_vec_env(workload.env, **options)
+    else:
+        envs = env_util.make_vec_env(pkgutil.resolve_name(workload.env), **options)
+    policy = "CnnPolicy" if workload.is_atari else "MlpPolicy"
+    if isinstance(envs.observation_space, gym.spaces.Dict):
+        policy = "MultiInputPolicy"
     if threads:
         torch.set_num_threads(int(threads))
     with contextlib.closing(envs):
         model = getattr(__import__(library), workload.algorithm)(
-            "CnnPolicy" if workload.is_atari else "MlpPolicy",
+            policy,
             envs,
             policy_kwargs={"net_arch": list(workload.hidden_sizes)},
             device="cpu",
@@ -193,13 +208,50 @@ def _rltools_settings(workload: Workload) -> dict[str, Any]:
     return settings | {f"{net}_{k}": v for net in ("ACTOR", "CRITIC") for k, v in network.items()}
 
 
+def rejax(name: str, variant: str, watch: Stopwatch) -> None:
+    """rejax's own `train`, compiled whole by JAX, on gymnax's version of the environment."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["PJRT_NPROC"] = variant.partition("/")[2]  # the size of XLA's pool of threads
+    import jax
+    import rejax
+
+    workload = WORKLOADS[name]
+    ppo = rejax.PPO.create(**rejax_settings(workload)).replace(eval_callback=lambda *_: ())
+    train_chunk = jax.jit(lambda state: ppo.train(train_state=state)[0])
+    # With Python's numbers in the first state, the second call would compile again.
+    state = jax.tree.map(
+        lambda leaf: jax.numpy.asarray(leaf, jax.numpy.result_type(leaf)),
+        jax.jit(ppo.init_state)(jax.random.PRNGKey(0)),
+    )
+    while True:
+        state = jax.block_until_ready(train_chunk(state))
+        watch.read(int(state.global_step))
+
+
+def rejax_settings(workload: Workload) -> dict[str, Any]:
+    """The arguments of `rejax.PPO.create`, with which each call of `train` is one chunk."""
+    settings = workload.settings
+    return {
+        "env": workload.env,
+        "agent_kwargs": {"hidden_layer_sizes": workload.hidden_sizes, "activation": "tanh"},
+        "num_envs": workload.n_envs,
+        "num_steps": settings["n_steps"],
+        "num_minibatches": workload.n_envs * settings["n_steps"] // settings["batch_size"],
+        "num_epochs": settings["n_epochs"],
+        "ent_coef": 0.0,
+        "total_timesteps": workload.chunk,
+        "eval_freq": workload.chunk,
+        "skip_initial_evaluation": True,
+    }
+
+
 def _serve(contender: str, name: str, variant: str) -> None:
     def report(reading: dict[str, float]) -> None:
         processes.reply(reading | {"versions": versions()})
 
     versions = functools.cache(lambda: processes.versions(*_PACKAGES[contender], *_ENVIRONMENTS))
     idle_steps = WORKLOADS[name].settings.get("learning_starts", 0)
-    trainers: dict[str, Any] = {"ours": ours, "sb3": sb3, "sbx": sbx, "rltools": rltools}
+    trainers: dict[str, Any] = {train.__name__: train for train in (ours, sb3, sbx, rltools, rejax)}
     with processes.replying_to_errors(), contextlib.suppress(Finished):
         trainers[contender](name, variant, Stopwatch(processes.requests(), report, idle_steps))
 

@@ -70,8 +70,8 @@ def best_flops_per_second() -> float:
 
 def step_seconds(workload: Workload, backend: str) -> float:
     """One environment step on one core, under random actions and with no wrapper."""
-    factory = EnvFactory.resolve(workload.env)
     if backend == NATIVE and not workload.is_atari:
+        factory = EnvFactory.resolve(workload.env, None if workload.is_registered else workload.env)
         with trainer.NativeVecEnv(factory, _NATIVE_ENVS) as envs:
             envs.reset(0)
             shape, dtype = envs.spec.action_layout()

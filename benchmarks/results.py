@@ -28,6 +28,7 @@ NAMES = {
     "sb3": "SB3",
     "sbx": "SBX",
     "rltools": "RLtools",
+    "rejax": "rejax",
     "torchrl": "TorchRL",
     "gymnasium": "Gymnasium",
 }

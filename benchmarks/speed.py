@@ -1,18 +1,20 @@
-"""Train each workload beside Stable-Baselines3, SBX and RLtools, and beside its limit."""
+"""Train each workload beside Stable-Baselines3, SBX, RLtools and rejax, and beside its limit."""
 
 import argparse
 import contextlib
 import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import contenders, memory, results
 from benchmarks.processes import Child, Failed, Unavailable, add_interpreter_option
 from benchmarks.results import NAMES, OURS, Entry, Results, Row, digits, figure, ratio_text
-from benchmarks.workloads import NATIVE_SUFFIX, WORKLOADS
+from benchmarks.workloads import LIKE_FOR_LIKE_PEERS, NATIVE_SUFFIX, WORKLOADS
 from trainer.system.machine import usable_cores
 
-PEERS = ("sb3", "sbx", "rltools")
+PEERS = (*LIKE_FOR_LIKE_PEERS, "rejax")
+_NATIVE_PEERS = ("rejax", "sb3")
 _TRIAL_TURNS = 2
 
 
@@ -48,15 +50,24 @@ class _Race:
     def __init__(self, name: str, options: argparse.Namespace, saved: Results) -> None:
         self.name, self.options, self.saved = name, options, saved
         self.rows, self.stack = WORKLOADS[name].rows(name), contextlib.ExitStack()
+        self.peers = {
+            row: [peer for peer in WORKLOADS[name].peers(backend) if peer in options.peers]
+            for row, backend in self.rows.items()
+        }
 
     def run(self, remembered: Row) -> dict[str, Row]:
         """Ours has an entry under each row's name, and the peers have theirs."""
         entries: Row = {}
         trainers: dict[str, _Trainer] = {}
+        needed = dict.fromkeys(peer for peers in self.peers.values() for peer in peers)
         with self.stack:
-            for key in (*self.rows, *self.options.peers):
+            for key in (*self.rows, *needed):
+                variant = remembered.get(key, {}).get("variant")
+                if key == "sbx" and "sb3" in trainers and not variant:
+                    # It steps with SB3's backends, so their trial need not be repeated.
+                    variant = trainers["sb3"].variant.partition("/")[0]
                 try:
-                    trainers[key] = self._start(key, remembered.get(key, {}).get("variant"))
+                    trainers[key] = self._start(key, variant)
                 except (Unavailable, Failed) as error:
                     entries[key] = self.saved.explain(f"{key} on {self.name}", error)
             for _ in range(self.options.repeats):
@@ -67,8 +78,10 @@ class _Race:
                         entries[key] = self.saved.explain(f"{key} on {self.name}", error)
                         del trainers[key]
             entries |= {key: trainer.entry() for key, trainer in trainers.items()}
-        peers = {peer: entries[peer] for peer in self.options.peers}
-        return {row: {OURS: entries[row]} | peers for row in self.rows}
+        return {
+            row: {OURS: entries[row]} | {peer: entries[peer] for peer in peers}
+            for row, peers in self.peers.items()
+        }
 
     def _start(self, key: str, remembered: str | None) -> _Trainer:
         if key in self.rows:
@@ -93,7 +106,11 @@ class _Race:
         return best
 
     def _launch(self, contender: str, variant: str) -> _Trainer:
-        pythons = {"sbx": self.options.peers_python, "rltools": self.options.rltools_python}
+        pythons = {
+            "sbx": self.options.peers_python,
+            "rltools": self.options.rltools_python,
+            "rejax": self.options.rejax_python,
+        }
         trainer = _Trainer(pythons.get(contender, sys.executable), contender, self.name, variant)
         self.saved.note_versions(contender, trainer.first["versions"])
         return self.stack.enter_context(trainer)
@@ -126,7 +143,8 @@ def _measure(options: argparse.Namespace, remembered: dict[str, Row], saved: Res
 
         for name in options.workloads:
             before = limits_of(name)
-            rows = _Race(name, options, saved).run(remembered.get(name, {}))
+            earlier = remembered.get(name + NATIVE_SUFFIX, {}) | remembered.get(name, {})
+            rows = _Race(name, options, saved).run(earlier)
             limits = before and limits_of(name)
             for row, entries in rows.items():
                 saved.add(row, entries | ({"limit": limits[row]} if row in limits else {}))
@@ -135,28 +153,43 @@ def _measure(options: argparse.Namespace, remembered: dict[str, Row], saved: Res
 
 
 def report(rows: dict[str, Row]) -> str:
-    def speed(name: str, row: Row) -> list[str]:
-        peers = [text for peer in PEERS for text in (figure(row, peer), ratio_text(row, peer))]
-        share = results.ratio(row, "limit")
-        bound = [figure(row, "limit"), f"{share:.0%}" if share else "–"]
-        return [name, figure(row, OURS), *peers, *bound, row.get("sb3", {}).get("variant", "–")]
-
-    def costs(entry: Entry) -> str:
-        if "rates" not in entry:
-            return "–"
-        size = entry["peak_megabytes"]
-        return f"{entry['startup_seconds']:.1f} s" + (f", {digits(size)} MB" if size else "")
-
+    """The tables of like-for-like rows, of compiled ones, and of start-up and memory."""
+    native = {name: row for name, row in rows.items() if name.endswith(NATIVE_SUFFIX)}
+    like_for_like = {name: row for name, row in rows.items() if name not in native}
+    parts = []
+    if like_for_like:
+        parts.append("Environment steps a second, like for like on Gymnasium's environments:")
+        parts.append(_speed_table(like_for_like, LIKE_FOR_LIKE_PEERS))
+    if native:
+        parts.append("On compiled environments, with rejax on gymnax's and SB3 on Python's:")
+        parts.append(_speed_table(native, _NATIVE_PEERS))
     everyone = (OURS, *PEERS)
-    header = ["workload", NAMES[OURS], *(text for p in PEERS for text in (NAMES[p], "ratio"))]
-    parts: list[str] = []
-    for is_native, title in enumerate(["Gymnasium's environments", "native ones, for ours alone"]):
-        if lines := [speed(k, row) for k, row in rows.items() if (NATIVE_SUFFIX in k) == is_native]:
-            parts += [f"Environment steps a second on {title}:"]
-            parts += [results.table([*header, "limit", "of the limit", "SB3's best"], lines)]
-    lines = [[name, *(costs(row.get(k, {})) for k in everyone)] for name, row in rows.items()]
-    parts += ["Start-up and peak memory:"]
-    return "\n\n".join([*parts, results.table(["workload", *(NAMES[k] for k in everyone)], lines)])
+    lines = [[name, *(_costs(row.get(k, {})) for k in everyone)] for name, row in rows.items()]
+    parts.append("Start-up and peak memory:")
+    parts.append(results.table(["workload", *(NAMES[k] for k in everyone)], lines))
+    return "\n\n".join(parts)
+
+
+def _speed_table(rows: dict[str, Row], peers: Sequence[str]) -> str:
+    header = ["workload", NAMES[OURS]]
+    for peer in peers:
+        header += [NAMES[peer], "ratio"]
+    lines = []
+    for name, row in rows.items():
+        line = [name, figure(row, OURS)]
+        for peer in peers:
+            line += [figure(row, peer), ratio_text(row, peer)]
+        share = results.ratio(row, "limit")
+        line += [figure(row, "limit"), f"{share:.0%}" if share else "–"]
+        lines.append([*line, row.get("sb3", {}).get("variant", "–")])
+    return results.table([*header, "limit", "of the limit", "SB3's best"], lines)
+
+
+def _costs(entry: Entry) -> str:
+    if "rates" not in entry:
+        return "–"
+    size = entry["peak_megabytes"]
+    return f"{entry['startup_seconds']:.1f} s" + (f", {digits(size)} MB" if size else "")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -169,6 +202,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--build", action="store_true", help="only compile RLtools' configurations")
     add_interpreter_option(parser, "peers", "SBX")
     add_interpreter_option(parser, "rltools", "RLtools")
+    add_interpreter_option(parser, "rejax", "rejax")
     options = parser.parse_args(arguments)
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; the choices are {', '.join(WORKLOADS)}")

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 DEFAULT, NATIVE = "SubprocVecEnv", "NativeVecEnv"
 NATIVE_SUFFIX = "/native"  # of a row's name
+LIKE_FOR_LIKE_PEERS = ("sb3", "sbx", "rltools")  # They step the same environments as we do.
 
 
 class Workload(NamedTuple):
-    env: str
+    env: str  # an id in Gymnasium's registry, or "module:Class"
     n_envs: int
     algorithm: str
     settings: dict[str, Any]
@@ -16,6 +17,12 @@ class Workload(NamedTuple):
     chunk: int  # a peer's environment steps between readings of the clock; whole rollouts
     epoch: int  # and ours, which writes its logs each time
     backends: tuple[str, ...] = (DEFAULT,)
+    native_peers: tuple[str, ...] = ("rejax",)  # what our native row is set against
+    native_epoch: int | None = None  # if that row's differs
+
+    @property
+    def is_registered(self) -> bool:
+        return ":" not in self.env
 
     @property
     def is_atari(self) -> bool:
@@ -32,6 +39,16 @@ class Workload(NamedTuple):
     def rows(self, name: str) -> dict[str, str]:
         """The name of a row for each of our backends."""
         return {name + NATIVE_SUFFIX * (backend == NATIVE): backend for backend in self.backends}
+
+    def peers(self, backend: str) -> tuple[str, ...]:
+        """The peers in the row of one of our backends."""
+        return self.native_peers if backend == NATIVE else LIKE_FOR_LIKE_PEERS
+
+    def steps_per_epoch(self, backend: str) -> int:
+        """The length of our epoch on a backend."""
+        if backend == NATIVE and self.native_epoch:
+            return self.native_epoch
+        return self.epoch
 
 
 def ppo(
@@ -51,13 +68,19 @@ def _replay(batch: int, train_freq: int = 1, updates: int = 1) -> dict[str, Any]
 _DQN = _replay(64, 256, 128) | {"exploration_initial_eps": 0.05, "target_update_interval": 10_000}
 
 WORKLOADS = {
-    "trax_epoch": ppo("Acrobot-v1", 32, 500, 16_000, 32, native=True),
+    "trax_epoch": ppo("Acrobot-v1", 32, 500, 16_000, 32, native=True)._replace(
+        native_peers=("rejax", "sb3")
+    ),
     "ppo_acrobot": ppo("Acrobot-v1", 32, 128, 256, 4, native=True),
-    "ppo_cartpole": ppo("CartPole-v1", 8, 256, 64, 10),
+    "ppo_cartpole": ppo("CartPole-v1", 8, 256, 64, 10, native=True)._replace(native_epoch=32_768),
     "ppo_pendulum": ppo("Pendulum-v1", 4, 1024, 256, 2, native=True),
     "ppo_hopper": ppo("Hopper-v5", 16, 128, 64, 10)._replace(epoch=4096),
     "ppo_pong": ppo("PongNoFrameskip-v4", 8, 128, 256, 4, native=True)._replace(
-        hidden_sizes=(), epoch=1024
+        hidden_sizes=(), epoch=1024, native_peers=("sb3",)
+    ),
+    "ppo_wide": ppo("CartPole-v1", 1024, 32, 2048, 1)._replace(backends=(NATIVE,), epoch=262_144),
+    "ppo_own": ppo("examples.inventory:Inventory", 256, 64, 1024, 2)._replace(
+        backends=(NATIVE,), epoch=131_072, native_peers=("sb3",)
     ),
     "dqn_cartpole": Workload("CartPole-v1", 1, "DQN", _DQN, (256, 256), 256, 1024),
     "sac_pendulum": Workload("Pendulum-v1", 1, "SAC", _replay(100), (64, 64), 50, 1000),

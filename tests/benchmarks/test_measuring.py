@@ -11,7 +11,7 @@ import torch
 from benchmarks import contenders, limits
 from benchmarks.components import cases, serving, side_ours
 from benchmarks.processes import Child, Failed, Unavailable
-from benchmarks.workloads import WORKLOADS, ppo
+from benchmarks.workloads import NATIVE, WORKLOADS, ppo
 
 
 def test_the_stopwatch_times_neither_the_warm_up_nor_the_wait_for_a_turn(monkeypatch):
@@ -51,6 +51,22 @@ def test_the_multiplies_of_an_update_are_those_counted_by_hand():
     first, rest = 2 * 4 * 64, 2 * 64 * 64 + 64 * (2 + 1)  # the weights of actor and critic
     expected = 2 * 16 * (2 * first + 3 * rest)  # no gradient flows to the observation
     assert limits.update_flops(ppo("CartPole-v1", 2, 8, 16, 2)) == expected
+
+
+def test_the_limit_covers_an_environment_that_is_a_class():
+    workload = ppo(WORKLOADS["ppo_own"].env, 2, 8, 16, 2)
+    first, rest = 2 * 12 * 64, 2 * 64 * 64 + 64 * (30 + 1)
+    assert limits.update_flops(workload) == 2 * 16 * (2 * first + 3 * rest)
+
+
+@pytest.mark.parametrize("name", [k for k, w in WORKLOADS.items() if NATIVE in w.backends])
+def test_a_native_row_has_whole_rollouts_and_gives_rejax_as_many_updates(name):
+    workload = WORKLOADS[name]
+    theirs = contenders.rejax_settings(workload)
+    rollout = theirs["num_envs"] * theirs["num_steps"]
+    assert workload.steps_per_epoch(NATIVE) % rollout == 0
+    assert theirs["num_minibatches"] * workload.settings["batch_size"] == rollout
+    assert theirs["num_minibatches"] * theirs["num_epochs"] / rollout == workload.updates_per_step
 
 
 def test_a_missing_peer_says_how_to_install_it(tmp_path):

@@ -1,11 +1,13 @@
 """Saving, merging and comparing results, and the tables and the chart made from them."""
 
+import contextlib
 import json
 
 import pytest
 
 from benchmarks import chart, results, scaling, speed
 from benchmarks.components import __main__ as components
+from benchmarks.processes import Unavailable
 from benchmarks.results import Results
 
 
@@ -27,17 +29,65 @@ def measured(tmp_path):
     peers = {"sb3": entry(100, 90, 400), "sbx": entry(150), "rltools": {"note": "not installed"}}
     rows = {
         "ppo_acrobot": {"ours": entry(270, 300, 330), "limit": {"rates": [1200]}} | peers,
-        "ppo_acrobot/native": {"ours": entry(1000)} | peers,
+        "ppo_acrobot/native": {"ours": entry(1000), "rejax": entry(250), "sb3": peers["sb3"]},
     }
     return save(tmp_path / "new" / "speed.json", rows)
 
 
 def test_the_report_gives_medians_spreads_ratios_and_reasons(measured, capsys):
     speed.main(["--show", f"--to={measured}"])
-    like_for_like, native = capsys.readouterr().out.split("native ones")
+    like_for_like, native = capsys.readouterr().out.split("On compiled environments")
     assert "| 300 ±10% | 100 ±155% | 3.00× | 150 | 2.00× | – | – | 1,200 | 25% |" in like_for_like
-    assert "/native" not in like_for_like and "| 1,000 | 100 ±155% | 10.0× |" in native
+    assert "/native" not in like_for_like and "rejax" not in like_for_like
+    assert "| 1,000 | 250 | 4.00× | 100 ±155% | 10.0× |" in native
     assert "2.5 s, 432 MB" in native and "RLtools: not installed" in native
+
+
+def test_a_row_starts_only_its_own_peers_and_each_once(tmp_path, monkeypatch):
+    started = []
+
+    def refuse(self, python, contender, name, variant):
+        started.append((name, contender))
+        raise Unavailable("not now")
+
+    monkeypatch.setattr(speed._Trainer, "__init__", refuse)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    path = tmp_path / "speed.json"
+    speed.main(["ppo_wide", "ppo_own", "trax_epoch", "--no-limits", f"--to={path}"])
+    assert started[:4] == [
+        ("ppo_wide", "ours"),
+        ("ppo_wide", "rejax"),
+        ("ppo_own", "ours"),
+        ("ppo_own", "sb3"),
+    ]
+    assert [contender for _, contender in started[4:]] == ["ours", "ours", "sb3", "sbx", "rejax"]
+    rows = results.load(path, "speed")["rows"]
+    assert list(rows["trax_epoch"]) == ["ours", "sb3", "sbx", "rltools"]
+    assert list(rows["trax_epoch/native"]) == ["ours", "rejax", "sb3"]
+
+
+def test_sbx_starts_only_on_the_backend_that_was_best_for_sb3(monkeypatch):
+    started = []
+
+    class Trainer(contextlib.nullcontext):
+        def __init__(self, python, contender, name, variant):
+            super().__init__(self)
+            started.append((contender, variant))
+            self.variant, self.rates, self.first = variant, [], {"versions": {}}
+
+        def turn(self, seconds):
+            return 2 if self.variant == "SubprocVecEnv/1" else 1
+
+        def entry(self):
+            return entry(*self.rates)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(speed, "_Trainer", Trainer)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    speed.main(["ppo_hopper", "--no-limits", "--peers", "sb3", "sbx"])
+    assert [variant for contender, variant in started if contender == "sbx"] == ["SubprocVecEnv"]
 
 
 def test_a_merge_keeps_other_figures_and_marks_ratios_across_runs(measured):
@@ -118,6 +168,7 @@ def test_scaling_gives_the_time_of_a_rollout(tmp_path, capsys):
 def test_the_chart_keeps_native_rows_apart(measured, tmp_path):
     assert list(chart.panels(results.load(measured, "speed")["rows"]).values()) == [
         {"ppo_acrobot": {"ours": 3, "sbx": 1.5, "sb3": 1}},
+        {"ppo_acrobot": {"ours": 4, "rejax": 1}},
         {"ppo_acrobot": {"ours": 10, "sb3": 1}},
     ]
     chart.main([str(measured), str(picture := tmp_path / "speed.png")])
