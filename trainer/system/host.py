@@ -1,5 +1,6 @@
 """This machine's processor, as LLVM describes it to both of our compilers."""
 
+import functools
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,6 +14,7 @@ def features() -> str:
         return ""
 
 
+@functools.cache
 def description() -> tuple[str, str, str]:
     """All that machine code depends on: the platform, the processor's name and its features."""
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features()

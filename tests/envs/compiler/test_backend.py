@@ -255,7 +255,7 @@ def test_the_cache_serves_again_and_is_never_stale(tmp_path, monkeypatch):
     assert first_step([1, 2], 100) == (105, True)
     assert first_step([1, 3], 100)[0] == 107
     assert first_step([1, 2], 200) == (205, False)
-    for path in machine_code.cache_folder().iterdir():
+    for path in machine_code.CACHE.folder.iterdir():
         path.write_bytes(path.read_bytes()[:-9])
     assert first_step([1, 2], 100) == (105, False)
     shutil.rmtree(tmp_path / "cache")

@@ -1,6 +1,7 @@
-"""Compile kernels for this processor, each once in a process."""
+"""Compile kernels for this processor, each once: later runs and workers find them on disk."""
 
 import functools
+import re
 import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,7 +10,12 @@ import llvmlite.binding as llvm
 
 from trainer.accelerate.compiler.ir import Kernel
 from trainer.system import host
+from trainer.system.code_cache import CodeCache, key_of
 
+CACHE = CodeCache("kernels", max_files=8192)
+_OPTIMIZATION = 2  # as in -O2
+# A kernel that holds an address is of no use to another process, and stays out of the cache.
+_ADDRESS = re.compile(r"inttoptr \(i64 \d")
 _addresses: dict[Kernel, int] = {}
 _compiling = threading.Lock()
 
@@ -32,26 +38,56 @@ def is_x86() -> bool:
 
 
 def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
-    """Compiles those that are new. The table also holds all earlier ones."""
+    """The kernels' addresses, once those that are new are loaded. It holds all earlier ones too."""
     with _compiling:
         new = dict.fromkeys(kernel for kernel in kernels if kernel not in _addresses)
-        names = {kernel: f"kernel{number}" for number, kernel in enumerate(new, len(_addresses))}
-        if names:
-            lines = sorted({line for kernel in names for line in kernel.declarations})
-            lines += [
-                f"define void @{name}(ptr noalias %arguments) nounwind {{\n{kernel.body}\n}}"
-                for kernel, name in names.items()
-            ]
-            module = llvm.parse_assembly("\n".join(lines))
-            module.verify()
-            _engine().add_module(module)
-            _engine().finalize_object()
-            _addresses.update(
-                {k: _engine().get_function_address(name) for k, name in names.items()}
-            )
+        if new:
+            _load(new)
     return _addresses
+
+
+def _load(kernels: Iterable[Kernel]) -> None:
+    """Each kernel is cached by itself, so that it is found whichever others it comes with."""
+    keys = {kernel: key_of(_module(kernel, ""), _OPTIMIZATION) for kernel in kernels}
+    codes, to_store = [], {}
+    for kernel, key in keys.items():
+        code = CACHE.read(key)
+        if code is None:
+            code = _compile(_module(kernel, key))
+            if not _ADDRESS.search(kernel.body):
+                to_store[key] = code
+        codes.append(code)
+    if to_store:
+        CACHE.write(to_store)
+    engine = _engine()
+    for code in codes:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    for kernel, key in keys.items():
+        _addresses[kernel] = engine.get_function_address(f"kernel{key}")
+
+
+def _module(kernel: Kernel, suffix: str) -> str:
+    """The LLVM of a kernel, as a function whose name ends with `suffix`."""
+    function = f"define void @kernel{suffix}(ptr noalias %arguments) nounwind {{\n{kernel.body}\n}}"
+    return "\n".join([*sorted(kernel.declarations), function])
+
+
+def _compile(text: str) -> bytes:
+    machine = _machine()
+    module = llvm.parse_assembly(text)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    return machine.emit_object(module)
+
+
+@functools.cache
+def _machine() -> Any:
+    return host.target_machine(_OPTIMIZATION)
 
 
 @functools.cache
 def _engine() -> Any:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host.target_machine(2))
+    """What holds the loaded code. It takes a target machine for its own."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host.target_machine(_OPTIMIZATION))
