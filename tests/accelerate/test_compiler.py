@@ -29,7 +29,7 @@ def _each_vector_width(request, monkeypatch):
 @pytest.fixture
 def _eager_to_share(monkeypatch):
     monkeypatch.setattr(program, "_GRAPH_CYCLES_FOR_THREADS", 0)
-    monkeypatch.setattr(program, "_STEP_CYCLES_FOR_EACH_THREAD", 1)
+    monkeypatch.setattr(program, "_CYCLES_OF_A_HANDOVER", 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +271,7 @@ def test_an_lstm_and_its_gradients_equal_torchs(options, used):
 def test_released_memory_is_freed_and_comes_back_at_the_next_call():
     x = torch.randn(300, 300)
     replay = compiled(lambda: (x @ x @ x).sum())
-    before, temporaries = replay(), replay.run._plan.temporaries.bytes
+    before, temporaries = replay(), replay.run.plans[0].temporaries.bytes
     assert temporaries.any()
     replay.run.release_memory()
     assert not temporaries.any()

@@ -130,7 +130,7 @@ def random_program(seed, state, draws):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_program_has_the_results_and_the_effects_of_eager_torch(seed, monkeypatch):
     monkeypatch.setattr(program, "_GRAPH_CYCLES_FOR_THREADS", 0)
-    monkeypatch.setattr(program, "_STEP_CYCLES_FOR_EACH_THREAD", 1)
+    monkeypatch.setattr(program, "_CYCLES_OF_A_HANDOVER", 1e-3)
     torch.manual_seed(seed)
     shape, dtype = (
         [(2, 3, 5), (4, 1, 19), (9, 33, 17)][seed % 3],
@@ -160,7 +160,7 @@ def test_a_write_to_a_large_buffer_copies_none_of_the_rest(name):
     copy = buffer.clone()
     replay = compiled(lambda: WRITES[name](buffer, index))
     assert_equal([replay(), buffer], [WRITES[name](copy, index), copy])
-    values = [value for step in replay.run._plan.steps for value in step.values]
+    values = [value for step in replay.run.plans[0].steps for value in step.values]
     assert max(value.size for value in values if value.op != "Scatter") <= 500
 
 

@@ -1,5 +1,6 @@
 """The arguments of a captured function: the data that a replay takes, and what selects a replay."""
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.nests import leaves, map_nest
 
 _SEQUENCES = (tuple, list)
@@ -59,6 +61,14 @@ def buffers_of(nest: Any) -> list[Any]:
     """For each tensor of a nest, something that `buffer[...] = data` fills it through."""
     tensors = (leaf for leaf in leaves(nest) if isinstance(leaf, Tensor))
     return [tensor.numpy() if tensor.is_cpu else _OnDevice(tensor) for tensor in tensors]
+
+
+def rows_of(nest: Any) -> Rows | None:
+    """The batch among a nest's tensors: those with the commonest first axis."""
+    arrays = [x.numpy() for x in leaves(nest) if isinstance(x, Tensor) and x.ndim and x.numel()]
+    for count, _ in collections.Counter(map(len, arrays)).most_common(1):
+        return Rows(count, [array for array in arrays if len(array) == count])
+    return None
 
 
 def on_host(nest: Any) -> Any:

@@ -11,6 +11,7 @@ from absl import logging
 
 from trainer.accelerate.arguments import as_tensors, on_host, split
 from trainer.accelerate.checking import MismatchError
+from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import UnsupportedError
 from trainer.accelerate.observer import Observer, located
@@ -41,13 +42,18 @@ class Captured:
     anything else, which selects a variant, as do shapes. Tensors that the function reaches by
     other routes, such as parameters, are read and written where they are. Tensors come back as
     NumPy arrays, or as Python numbers if they have no axes.
+
+    `rows` is the function's batch, if that is not among its arguments.
     """
 
-    def __init__(self, fn: Callable[..., Any], name: str, accelerator: Accelerator) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], name: str, accelerator: Accelerator, rows: Rows | None = None
+    ) -> None:
         self.name = name
         self.fallback: str | None = None  # why calls run eagerly although acceleration is on
         self.replays = 0
         self._fn = fn
+        self._rows = rows
         self._accelerator = accelerator
         self._is_eager = not accelerator.enabled
         self._variants: dict[Any, list[Variant]] = {}  # by arguments; the latest used is first
@@ -95,6 +101,21 @@ class Captured:
             return self()
         self.replays += 1
         return variant.finish(())
+
+    def replayable(self) -> Variant | None:
+        """The variant that a call without arguments would replay, if it has no effect in Python.
+
+        The caller may do its tensor work by other means until its next check, and then `count`s.
+        """
+        variants = self._variants.get(())
+        if not variants or variants[0].has_actions or () in self._failures:
+            return None
+        return variants[0] if type(variants[0].run_script(False)) is tuple else None
+
+    def count(self, variant: Variant, calls: int) -> None:
+        """Take note of calls whose work was done elsewhere."""
+        variant.calls += calls
+        self.replays += calls
 
     def summary(self) -> str:
         """One line on how the calls so far have run."""
@@ -160,7 +181,7 @@ class Captured:
 
         self._spent += _COST_OF_COMPILING
         try:
-            variant = Variant(trace, arguments, self._accelerator.max_threads)
+            variant = Variant(trace, arguments, self._accelerator.max_threads, self._rows)
         except Exception as error:  # from LLVM, or from any of torch's operators
             self._failures[key] = _FAILURES_IN_A_ROW
             return self._let_stand(trace, key, _explained(error, trace, call=1))

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,13 +29,26 @@ _SERVE_BFLOAT16 = set(
 _signature = functools.cache(inspect.signature)
 
 
+class Draw(NamedTuple):
+    """A random draw that a graph takes as an input."""
+
+    fill: Callable[[Tensor], Any]
+    buffer: Tensor  # Torch fills in memory order, so its layout is part of the draw.
+    dense: Tensor  # what the graph reads, which is usually the buffer itself
+
+    def __call__(self) -> None:
+        self.fill(self.buffer)
+        if self.dense is not self.buffer:
+            self.dense.copy_(self.buffer)
+
+
 class Lowered:
     """A recording's graph, what it leaves in memory, and the random draws that it needs."""
 
     def __init__(self, recording: Recording) -> None:
         self.graph = Graph()
         self.storages = Storages(self.graph, recording)
-        self.draws: list[Callable[[], Any]] = []  # in the order in which eager torch draws
+        self.draws: list[Draw] = []  # in the order in which eager torch draws
         self._draws_between_kernels = False  # once one has, the rest must, to keep their order
         for call in recording.calls:
             self._lower(call)
@@ -98,8 +111,5 @@ class Lowered:
             buffer = torch.empty_strided(result.shape, result.stride, dtype=result.dtype)
         else:
             buffer = torch.from_numpy(np.empty(like.shape, like.dtype))
-        self.draws.append(functools.partial(fill, buffer))
-        bound = buffer.contiguous()
-        if bound is not buffer:  # torch fills in memory order, so the layout is part of the draw
-            self.draws.append(functools.partial(bound.copy_, buffer))
-        return self.graph.input(bound.numpy())
+        self.draws.append(draw := Draw(fill, buffer, buffer.contiguous()))
+        return self.graph.input(draw.dense.numpy())

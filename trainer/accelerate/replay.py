@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.accelerate.compiler.program import Program
+from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import Value
 from trainer.accelerate.interpreter import Interpreter
@@ -31,6 +32,7 @@ class Replay:
         run_draws: bool = False,
     ) -> None:
         self.run = run
+        self.draws = draws
         self.kept = {number: recording.memory[number] for number in recording.kept}
         self._draws = [*draws, run] if run_draws else draws
         self._finish = (lambda: None) if run_draws else run
@@ -62,9 +64,13 @@ class _Output:
         self.get = array.copy if array.ndim else array.item
 
 
-def compiled_replay(recording: Recording, max_threads: int) -> Replay:
-    """The recording as machine code."""
+def compiled_replay(recording: Recording, max_threads: int, rows: Rows | None = None) -> Replay:
+    """The recording as machine code. Rows that stand alone also have the draws, after their own."""
     lowered = Lowered(recording)
+    if rows and rows.stand_alone:
+        noise = [draw.dense.numpy() for draw in lowered.draws]
+        is_by_row = all(array.shape[:1] == (rows.count,) for array in noise)
+        rows = rows._replace(arrays=[*rows.arrays, *noise]) if is_by_row else None
     outputs: dict[Value, np.ndarray] = {}
 
     def output(value: Value, memory: np.ndarray) -> np.ndarray:
@@ -84,7 +90,7 @@ def compiled_replay(recording: Recording, max_threads: int) -> Replay:
     )
     if not outputs:
         return Replay(lowered.draws, lambda: None, result, recording)
-    program = Program(lowered.graph, outputs, max_threads)
+    program = Program(lowered.graph, outputs, max_threads, rows)
     random = (
         call.op for call in recording.calls if torch.Tag.nondeterministic_seeded in call.op.tags
     )

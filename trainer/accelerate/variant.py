@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.accelerate.arguments import buffers_of
+from trainer.accelerate.arguments import buffers_of, rows_of
 from trainer.accelerate.checking import MismatchError, checked_run
 from trainer.accelerate.compiler.program import Program
+from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.replay import compiled_replay, cuda_replay
 from trainer.accelerate.trace import Arguments, Trace
@@ -21,10 +22,12 @@ class Variant:
     Making it repeats the traced call's tensor work, and `first_result` is that call's result.
     """
 
-    def __init__(self, trace: Trace, arguments: Arguments, max_threads: int) -> None:
+    def __init__(
+        self, trace: Trace, arguments: Arguments, max_threads: int, rows: Rows | None
+    ) -> None:
         recording, script = trace.recording, trace.state.script
         if recording.device == "cpu":
-            self.replay = compiled_replay(recording, max_threads)
+            self.replay = compiled_replay(recording, max_threads, rows or rows_of(arguments))
         else:
             self.replay = cuda_replay(recording)
         self.first_result = checked_run(self.replay, recording, trace.names)

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from trainer.envs.spec import Obs
+from trainer.envs.vector.base import Step
 from trainer.experience.returns import lambda_returns
 
 Array = TypeVar("Array")  # np.ndarray where a batch is drawn, and Tensor inside `update`
@@ -57,6 +58,39 @@ class Batch(NamedTuple, Generic[Array]):
     indices: Array
     info: Mapping[str, Array] = NO_INFO
     extras: Mapping[str, Array] = NO_EXTRAS
+
+
+class Steps(NamedTuple):
+    """Consecutive vector steps, each array as [time, env, ...]. See `Step` for their meaning."""
+
+    action: np.ndarray
+    obs: Obs  # after the step
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    skipped: np.ndarray
+    ends: np.ndarray  # `time * n_envs + env`, in order, where an episode ended
+    final_obs: Obs  # a row for each of those
+    info: dict[str, np.ndarray]
+
+    def at(self, time: int) -> Step:
+        """One of the steps."""
+        times, envs = np.divmod(self.ends, self.reward.shape[1])
+        is_now = times == time
+        obs = {name: x[time] for name, x in self.obs.items()}
+        final_obs = {name: np.empty_like(x) for name, x in obs.items()} if is_now.any() else obs
+        for name, rows in self.final_obs.items():
+            final_obs[name][envs[is_now]] = rows[is_now]
+        return Step(
+            obs,
+            self.reward[time],
+            self.terminated[time],
+            self.truncated[time],
+            final_obs,
+            ended=envs[is_now].tolist(),
+            skipped=self.skipped[time].nonzero()[0].tolist(),
+            info={key: x[time] for key, x in self.info.items()},
+        )
 
 
 class Transitions(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from trainer.envs.spec import Obs
 from trainer.envs.vector.base import Step
 from trainer.errors import ConfigError
-from trainer.experience.batches import NO_EXTRAS, NO_INFO, Batch, Rollout, Transitions
+from trainer.experience.batches import NO_EXTRAS, NO_INFO, Batch, Rollout, Steps, Transitions
 from trainer.experience.frames import FrameStacks
 from trainer.experience.returns import n_step_returns
 from trainer.experience.sparse import SparseRows
@@ -23,10 +23,11 @@ _FLOAT = np.dtype(np.float32)
 
 def with_extras(step: Step, extras: Mapping[str, np.ndarray]) -> Step:
     """The step with a policy's extra values, which travel to the ring beside its `info`."""
-    return step._replace(info=step.info | {_extra(name): x for name, x in extras.items()})
+    return step._replace(info=step.info | {extra_key(name): x for name, x in extras.items()})
 
 
-def _extra(name: str) -> str:
+def extra_key(name: str) -> str:
+    """The key under which a policy's extra value travels in a step's `info`."""
     return f"extra {name}"
 
 
@@ -79,10 +80,10 @@ class Experience:
         layout |= dict.fromkeys(_FLAGS, ((), np.dtype(bool)))
         # Each key of a step's `info` has a column, and the extras come in it too.
         extras = extras or {}
-        shapes = dict.fromkeys(info_keys, ()) | {_extra(k): shape for k, shape in extras.items()}
+        shapes = dict.fromkeys(info_keys, ()) | {extra_key(k): shape for k, shape in extras.items()}
         self._from_info = {key: f"info/{key}" for key in shapes}
         self._info_columns = {key: self._from_info[key] for key in info_keys}
-        self._extra_columns = {name: self._from_info[_extra(name)] for name in extras}
+        self._extra_columns = {name: self._from_info[extra_key(name)] for name in extras}
         for key, shape in shapes.items():
             layout[self._from_info[key]] = tuple(shape), _FLOAT
 
@@ -138,6 +139,25 @@ class Experience:
             self._write_ends(row, step)
         self.time += 1
         self._write_obs(self.time % self._rows, step.obs)
+
+    def add_steps(self, steps: Steps) -> None:
+        """Store several vector steps, as `add` would one by one."""
+        count = len(steps.reward)
+        if self._stacks or count > self.steps or steps.skipped.any():
+            for time in range(count):
+                self.add(steps.action[time], steps.at(time))
+            return
+        rows = np.arange(self.time, self.time + count + 1) % self._rows
+        now, following = rows[:-1], rows[1:]
+        given = steps._asdict() | {name: steps.info[key] for key, name in self._from_info.items()}
+        for name in ("action", "reward", *_FLAGS, *self._from_info.values()):
+            self._columns[name][now] = given[name]
+        for name in self._plain:
+            self._columns[name][following] = steps.obs[name]
+        self._finals.clear_rows(now)
+        self._finals.put_many((self.end + steps.ends) % self._size, steps.final_obs)
+        np.frombuffer(self._has_flags, bool)[now] = True
+        self.time += count
 
     def fill(self, pieces: Iterable[Transitions], count: int) -> None:
         """Begin an empty ring with a dataset's `count` rows.

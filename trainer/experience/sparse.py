@@ -30,10 +30,19 @@ class SparseRows:
 
     def put_many(self, places: np.ndarray, values: Obs) -> None:
         """Store row i of `values` at `places[i]`, which has no value yet."""
-        first = self._reserve(len(places))
-        self.entries[places] = np.arange(first, self._unused)
+        kept = max(len(self._free) - len(places), 0)
+        reused, self._free = self._free[kept:], self._free[:kept]
+        first = self._reserve(len(places) - len(reused))
+        entries = np.concatenate([np.array(reused, np.int64), np.arange(first, self._unused)])
+        self.entries[places] = entries
         for name, pool in self.pool.items():
-            pool[first : self._unused] = values[name]
+            pool[entries] = values[name]
+
+    def clear_rows(self, rows: np.ndarray) -> None:
+        by_row = self.entries.reshape(-1, self._n_envs)
+        entries = by_row[rows]
+        self._free += entries[entries != 0].tolist()
+        by_row[rows] = 0
 
     def clear_row(self, row: int) -> None:
         entries = self.entries[row * self._n_envs : (row + 1) * self._n_envs]

@@ -6,20 +6,37 @@ import numpy as np
 import torch
 
 from trainer.accelerate.capture import Accelerator, Captured
+from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.generators import DRAWING
 from trainer.envs.spec import MASK, Obs
+from trainer.envs.vector.stretch import CHOICE, PACKED, STATE
+from trainer.networks.heads import DeterministicHead, Head, State
 from trainer.networks.policy import Policy
+
+
+def _has_simple_state(head: Head, state: State) -> bool:
+    """Whether episodes begin with a state of zeros, which only acting changes."""
+    kind = type(head)
+    begins_at_zero = kind.initial_state in (Head.initial_state, DeterministicHead.initial_state)
+    return not state or (begins_at_zero and kind.refresh is Head.refresh)
 
 
 class Actor:
     """Calls a policy for `n` environments, and carries its state from step to step.
 
-    Its inputs, outputs and state are tensors that stay put, so a replay takes no arguments.
+    Its inputs, outputs and state are tensors that stay put, so a replay takes no arguments. A
+    `portable` actor is compiled so that backends can run its code for some of the environments.
     """
 
     def __init__(
-        self, policy: Policy, n: int, accelerator: Accelerator, deterministic: bool
+        self,
+        policy: Policy,
+        n: int,
+        accelerator: Accelerator,
+        deterministic: bool,
+        portable: bool = False,
     ) -> None:
+        self.max_threads = accelerator.max_threads
         self._policy = policy
         self._n = n
         self._deterministic = deterministic
@@ -41,7 +58,13 @@ class Actor:
         self._packed_array, self._packed = mirrored(*policy.spec.action_layout())
         self._on_cpu = self._action.is_cpu
         self.state = policy.initial_state(n)
-        self.captured = Captured(self._act, "Acting", accelerator)
+        self.arrays: dict[str, np.ndarray] = {}  # all of a portable actor's, each [env, ...]
+        if portable and self._on_cpu and _has_simple_state(policy.head, self.state):
+            self.arrays = {f"obs/{name}": array for name, array in self._obs_arrays.items()}
+            self.arrays |= {STATE + name: tensor.numpy() for name, tensor in self.state.items()}
+            self.arrays |= {CHOICE: self.action, PACKED: self._packed_array}
+        rows = Rows(n, list(self.arrays.values()), stand_alone=True) if self.arrays else None
+        self.captured = Captured(self._act, "Acting", accelerator, rows)
         self.captured_random = Captured(self._act_randomly, "Random acting", accelerator)
 
     def __call__(self, obs: Obs, randomly: bool = False, goes_on: bool = False) -> np.ndarray:

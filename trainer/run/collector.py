@@ -1,7 +1,8 @@
 """Step the training environments with the policy, into the ring."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from absl import logging
 
 from trainer.envs.spec import Obs
 from trainer.envs.vector.base import Episode, VecEnv
+from trainer.envs.vector.stretch import SHORTEST_STRETCH, NanActionError
 from trainer.errors import RunError
 from trainer.experience.backlog import Backlog
 from trainer.experience.ring import Experience, with_extras
@@ -17,11 +19,13 @@ from trainer.networks.policy import Policy
 from trainer.run.actor import Actor
 from trainer.run.agent import Agent
 from trainer.run.recording import Recorder
+from trainer.run.stretches import Stretches
 from trainer.storage.metrics import Means
 from trainer.system.signals import StopSignal
 
 # How many returns stand for the untrained policy: the most, and once it learns, the least.
 _MOST_FIRST_RETURNS, _LEAST_FIRST_RETURNS = 256, 8
+_STEPS_BETWEEN_TRIES = 32  # taken one by one, when a stretch is not possible
 
 
 def add_episodes(means: Means, prefix: str, episodes: Sequence[Episode]) -> None:
@@ -42,7 +46,9 @@ class Collector:
         self, agent: Agent, policy: Policy, envs: VecEnv, obs: Obs, recorder: Recorder
     ) -> None:
         algorithm = agent.algorithm
-        self.actor = Actor(policy, envs.n_envs, algorithm.setup.accelerator, deterministic=False)
+        # The backend has no say in this, since it decides how the policy's numbers are rounded.
+        is_long = algorithm.cycle_steps >= SHORTEST_STRETCH
+        self.actor = Actor(policy, envs.n_envs, algorithm.setup.accelerator, False, is_long)
         self.position = 0  # within the cycle, which a signal can interrupt
         self.first_returns: list[float] | None = []  # None in a run that was stored without them
         self._clock = agent.clock
@@ -56,39 +62,70 @@ class Collector:
         self._backlog = Backlog(self._cycle_steps)  # the next cycle, if it is collected ahead
         # The ring's time up to which actions are uniformly random.
         self._random_until = self._experience.given + algorithm.random_steps / envs.n_envs
+        self._stretches = None
+        if self.actor.arrays and not recorder.needs_steps:
+            self._stretches = Stretches(self.actor, envs, self._cycle_steps, self._extras)
         self._experience.begin(self._with_memory(obs))
         recorder.begin(obs, range(envs.n_envs))
 
     def collect(self, stop: StopSignal) -> None:
         """Collect the rest of one cycle."""
         self.position += self._backlog.move_to(self._experience)
-        for _ in self._steps_into(self._experience, self.position, stop):
-            self.position += 1
+        while self.position < self._cycle_steps:
+            if count := self._stretch_length():
+                self._take_stretch(count, stop)
+                continue
+            last = min(self.position + _STEPS_BETWEEN_TRIES, self._cycle_steps)
+            for _ in self._steps_into(self._experience, range(self.position, last), stop):
+                self.position += 1
         self.position = 0
 
     def collect_ahead(self, stop: StopSignal) -> None:
         """Collect the next cycle, leaving the ring as it is."""
-        for _ in self._steps_into(self._backlog, 0, stop):
+        for _ in self._steps_into(self._backlog, range(self._cycle_steps), stop):
             pass
 
+    def _stretch_length(self) -> int:
+        """How many steps the backend can now take by itself. Perhaps none."""
+        if self._stretches is None or self._experience.time < self._random_until:
+            return 0
+        return self._stretches.possible(self._cycle_steps - self.position)
+
+    def _take_stretch(self, count: int, stop: StopSignal) -> None:
+        assert self._stretches
+        stop.check()
+        try:
+            steps, episodes = self._stretches.take(count, lambda: bool(stop.number))
+        except NanActionError as error:
+            raise self._nan_error(error.step) from None
+        self._experience.add_steps(steps)
+        self._obs = {name: array[-1] for name, array in steps.obs.items() if name != MEMORY}
+        self.position += len(steps.reward)
+
+        means = self._means
+        means.add_all("train/episode_return", episodes.reward)
+        means.add_all("train/episode_length", episodes.length)
+        for key, values in episodes.info.items():
+            means.add_all(f"train/info/{key}", values[~np.isnan(values)])
+        for key, values in episodes.info_totals.items():
+            means.add_all(f"train/info_total/{key}", values)
+        for step in np.unique(episodes.step) if self._wants_first_returns else ():
+            self._keep_first_returns(episodes.reward[episodes.step == step])
+
     def _steps_into(
-        self, store: Experience | Backlog, first: int, stop: StopSignal
+        self, store: Experience | Backlog, positions: range, stop: StopSignal
     ) -> Iterator[None]:
-        """Take the cycle's vector steps from number `first` on, and yield after each."""
-        actor, envs = self.actor, self._envs
+        """Take these vector steps of the cycle one by one, and yield after each."""
+        actor, envs, first = self.actor, self._envs, positions.start
         has_memory = MEMORY in actor.state
         is_float = actor.action.dtype.kind == "f"
         random_until = self._random_until - self._experience.time + first
-        for position in range(first, self._cycle_steps):
+        for position in positions:
             stop.check()
             actor.refresh(position)
             packed = actor(self._obs, position < random_until, position > first)
             if is_float and math.isnan(sum(packed.ravel().tolist())):
-                raise RunError(
-                    f"The policy's action became NaN at environment step "
-                    f"{self._experience.collected:,}: an update left NaN in its weights. Try a "
-                    "lower learning_rate or normalisation."
-                )
+                raise self._nan_error()
             step = envs.step(packed)
             self._obs = step.obs
             self._recorder.add(packed, step)
@@ -99,16 +136,28 @@ class Collector:
             if step.ended or step.skipped:
                 actor.restart([*step.ended, *step.skipped])
                 add_episodes(self._means, "train", step.episodes)
-                self._keep_first_returns(step.episodes)
+                self._keep_first_returns(episode.reward for episode in step.episodes)
             if has_memory:
                 step = step._replace(obs=self._with_memory(step.obs))
             store.add(actor.action, step)
             yield
 
-    def _keep_first_returns(self, episodes: Sequence[Episode]) -> None:
+    def _nan_error(self, steps_ahead: int = 0) -> RunError:
+        step = self._experience.collected + steps_ahead * self._envs.n_envs
+        return RunError(
+            f"The policy's action became NaN at environment step {step:,}: an update left NaN in "
+            "its weights. Try a lower learning_rate or normalisation."
+        )
+
+    @property
+    def _wants_first_returns(self) -> bool:
         wanted = _LEAST_FIRST_RETURNS if self._clock.gradient_steps else _MOST_FIRST_RETURNS
-        if self.first_returns is not None and len(self.first_returns) < wanted:
-            self.first_returns += [float(one.reward) for one in episodes[:_MOST_FIRST_RETURNS]]
+        return self.first_returns is not None and len(self.first_returns) < wanted
+
+    def _keep_first_returns(self, returns: Iterable[float]) -> None:
+        """Take the returns of one vector step's episodes, if more are wanted."""
+        if self.first_returns is not None and self._wants_first_returns:
+            self.first_returns += map(float, itertools.islice(returns, _MOST_FIRST_RETURNS))
 
     def state_dict(self) -> dict[str, Any]:
         return {

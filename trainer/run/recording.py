@@ -31,6 +31,8 @@ class SavedRecording(NamedTuple):
 class Recorder:
     """What a training run's steps are shown to. This one, for a run that records none, is idle."""
 
+    needs_steps = False  # whether it must be shown every step as it is taken
+
     def check(self, saved: SavedRecording | None) -> None:
         """Refuse a folder that is not this run's to write in. Writes nothing."""
 
@@ -64,6 +66,8 @@ class Recorder:
 
 class MinariRecorder(Recorder):
     """Writes a training run's episodes. A checkpoint holds those that are unfinished."""
+
+    needs_steps = True
 
     def __init__(self, settings: Settings, spec: EnvSpec, factory: EnvFactory, run: Path) -> None:
         self._writer = _writer(settings, spec, factory)

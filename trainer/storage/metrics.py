@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -140,6 +141,13 @@ class Means:
             entry[1] += 1
         else:
             self._sums[tag] = [value, 1]
+
+    def add_all(self, tag: str, values: np.ndarray) -> None:
+        """`add` each in turn. The sum is rounded as it would be then."""
+        if len(values):
+            entry = self._sums.setdefault(tag, [0, 0])
+            entry[0] = np.cumsum(np.concatenate([entry[:1], values]))[-1].item()
+            entry[1] += len(values)
 
     def take(self) -> dict[str, float]:
         """The means so far, after which counting starts again."""

@@ -47,15 +47,18 @@ def literal(number: Any, dtype: Any, lanes: int) -> Vector:
 class Kernel(NamedTuple):
     body: str
     declarations: frozenset[str]
+    pointers: int = 0  # how many of its arguments, which come first, are addresses
 
 
 class Function:
     def __init__(self) -> None:
         self._lines, self._block, self._count = ["entry:"], "entry", 0
         self._declarations: set[str] = set()
+        self._pointers = 0
 
     def finish(self) -> Kernel:
-        return Kernel("\n".join([*self._lines, "ret void"]), frozenset(self._declarations))
+        body = "\n".join([*self._lines, "ret void"])
+        return Kernel(body, frozenset(self._declarations), self._pointers)
 
     def emit(self, instruction: str) -> str:
         name = self._name()
@@ -72,6 +75,7 @@ class Function:
         return self.emit(f"call {flags} {result} @llvm.{name}({', '.join(map(str, operands))})")
 
     def arguments(self, types: Sequence[str]) -> list[str]:
+        self._pointers = types.count("ptr")
         places = (self.moved("%arguments", "i64", n) for n in range(len(types)))
         return [self.emit(f"load {t}, ptr {at}") for t, at in zip(types, places, strict=True)]
 

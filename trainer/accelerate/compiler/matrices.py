@@ -12,7 +12,7 @@ from trainer.accelerate.compiler.arithmetic import Arithmetic
 from trainer.accelerate.compiler.ir import Function, Kernel, Vector, literal
 from trainer.accelerate.compiler.jit import processor
 from trainer.accelerate.compiler.tasks import Job, Task, shares
-from trainer.accelerate.graph import FLOAT32
+from trainer.accelerate.graph import FLOAT32, Value
 
 # How much of a product is done at a time, so that a block of `b` stays in the cache.
 _DEPTH, _COLUMNS = 256, 384
@@ -45,6 +45,11 @@ class _Rows(NamedTuple):
     row_offsets: np.ndarray
     column_offsets: np.ndarray
     column_step: int | None  # in bytes, if the loop over columns is to be unrolled
+
+
+def product_cycles(product: Value) -> float:
+    """A rough cost."""
+    return product.inputs[0].size * -(-product.shape[-1] // 16) / 2
 
 
 def product_jobs(

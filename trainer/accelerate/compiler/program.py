@@ -4,164 +4,186 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from trainer.accelerate.compiler import jit
-from trainer.accelerate.compiler.fusion import Step
-from trainer.accelerate.compiler.indexing import check_jobs, gather_jobs, scatter_jobs
+from trainer.accelerate.compiler.jobs import ChunkedJobs, Fault, step_cycles, step_jobs
 from trainer.accelerate.compiler.listing import listing
-from trainer.accelerate.compiler.loops import loop_cycles, loop_jobs
-from trainer.accelerate.compiler.matrices import Scratch, product_jobs, transpose_jobs
+from trainer.accelerate.compiler.matrices import Scratch
 from trainer.accelerate.compiler.passes import planned
-from trainer.accelerate.compiler.scans import scan_jobs
-from trainer.accelerate.compiler.tasks import Job
-from trainer.accelerate.compiler.threads import checking_runner, helpers, runner
+from trainer.accelerate.compiler.routines import RowRoutine
+from trainer.accelerate.compiler.splitting import Rows, split
+from trainer.accelerate.compiler.tasks import Job, Lists
+from trainer.accelerate.compiler.threads import helpers, runner, until_fault, with_denormals
 from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import Graph, Value
 from trainer.accelerate.torch_fallback import TorchCall
 
 # In processor cycles, roughly. Waking a thread pays only in a large graph, and handing it work only
-# for a large step.
+# for a large step. Chunks pay sooner, since threads meet once for many steps. Each further thread
+# is handed its work after the last, so their number grows as the root of the work.
 _GRAPH_CYCLES_FOR_THREADS = 500_000
-_STEP_CYCLES_FOR_EACH_THREAD = 4_000
+_CHUNKED_CYCLES_FOR_THREADS = 50_000
+_CYCLES_OF_A_HANDOVER = 2_000
+
+
+class _Part(NamedTuple):
+    """Work after which all threads meet: a step, or a stage in chunks."""
+
+    work: list[Job] | ChunkedJobs | Callable[[], Any]
+    is_check: bool = False
 
 
 class Program:
     """Calling it reads the graph's inputs and fills the arrays of `outputs`, each an `own_copy`."""
 
-    def __init__(self, graph: Graph, outputs: Mapping[Value, np.ndarray], max_threads: int) -> None:
-        self._plan = plan = planned(graph, outputs)  # it owns the memory that kernels address
-        self._tables: list[np.ndarray] = []
-        self._checks: list[Value] = []
-        self._fault = (ctypes.c_int64 * 2)()  # which check failed, counted from 1, and its index
-        cycles = [self._cycles(step) for step in plan.steps]
-        most = max_threads if sum(cycles) >= _GRAPH_CYCLES_FOR_THREADS else 1
-        self._scratches = [Scratch() for _ in range(most)]
-        stages = [
-            self._stage(step, int(np.clip(cost // _STEP_CYCLES_FOR_EACH_THREAD, 1, most)))
-            for step, cost in zip(plan.steps, cycles, strict=True)
-        ]
-        compiled = [stage for stage in stages if isinstance(stage, list)]
-        self._addresses = jit.addresses(
-            task.kernel for jobs in compiled for job in jobs for task in job
-        )
-        is_shared = any(len(jobs) > 1 for jobs in compiled)
-        self._lock = helpers().in_use if is_shared else threading.Lock()
+    def __init__(
+        self,
+        graph: Graph,
+        outputs: Mapping[Value, np.ndarray],
+        max_threads: int,
+        rows: Rows | None = None,
+    ) -> None:
+        self._stages = split(graph, outputs, rows)
+        # They own the memory that kernels address.
+        self.plans = [planned(stage.graph, stage.outputs) for stage in self._stages]
+        self._temporaries = [plan.temporaries for plan in self.plans]
+        self._rows = rows
+        self._lists = Lists()
+        self._fault = Fault()
+        self._parts = self._write_parts(max_threads)
+        self._is_shared = False
+        self._calls = self._linked(self._parts)
+        self._lock = helpers().in_use if self._is_shared else threading.Lock()
         self._draws = any(call.draws for call in self._in_torch())
-        self._calls: list[Callable[[], Any]] = []
-        pairs: Any = zip(plan.steps, stages, strict=True)
-        for is_compiled, run in itertools.groupby(pairs, lambda pair: isinstance(pair[1], list)):
-            if is_compiled:
-                self._calls.append(self._linked(run))
-            else:
-                self._calls += [call for _, call in run]
 
     def __call__(self) -> None:
         if self._draws:
             with DRAWING:  # before the helpers' lock, as in a check, so that neither waits forever
-                self._run()
+                self._run(self._calls)
         else:
-            self._run()
+            self._run(self._calls)
 
-    def _run(self) -> None:
-        # Adam's moments for dead units decay through the denormal range, where arithmetic is many
-        # times slower. The mode is per thread, and environments in this thread must not see it.
-        torch.set_flush_denormal(True)
-        try:
-            with self._lock:
-                for call in self._calls:
-                    call()
-        finally:
-            torch.set_flush_denormal(False)
+    def _run(self, calls: Sequence[Callable[[], Any]]) -> None:
+        with self._lock:
+            for call in calls:
+                call()
 
     @property
     def torch_calls(self) -> list[str]:
         """The operators that have no kernel here and are called in torch, once for each call."""
         return [call.name for call in self._in_torch()]
 
+    @functools.cached_property
+    def row_routine(self) -> RowRoutine | None:
+        """The last stage, if it was asked that rows stand alone and they do."""
+        last = self._parts[-1].work
+        if not (self._rows and self._rows.stand_alone and isinstance(last, ChunkedJobs)):
+            return None
+        numbers = {array.ctypes.data: number for number, array in enumerate(self._rows.arrays)}
+        moving = last.stage.moving
+        if any(one.memory.ctypes.data not in numbers for one in moving):
+            return None  # Rows differ in something else too, such as a table with an entry for each.
+        self._shared = last.regions.shared
+        self._prologue = self._linked(self._parts[:-1])
+        return RowRoutine(
+            last.routine,
+            last.stage.chunks or 1,
+            rows=[(numbers[one.memory.ctypes.data], one.step) for one in moving],
+            shared=[array.nbytes for array in last.regions.shared],
+            constants=last.regions.constants,
+            working=[array.nbytes for array in last.regions.working],
+        )
+
+    def shared_by_rows(self) -> list[np.ndarray]:
+        """What all rows of `row_routine` read, brought up to date, as bytes."""
+        self._run(self._prologue)
+        return [array.reshape(-1).view(np.uint8) for array in self._shared]
+
     def listing(self) -> str:
         """The steps in the order in which they run, as text."""
-        return listing(self._plan)
+        if len(self.plans) == 1 and not self._stages[0].chunks:
+            return listing(self.plans[0])
+        texts = []
+        for number, (stage, plan) in enumerate(zip(self._stages, self.plans, strict=True)):
+            how = f"for each of {stage.chunks} chunks of rows" if stage.chunks else "once"
+            texts.append(f"stage {number}, {how}\n{listing(plan)}")
+        return "\n".join(texts)
 
     def release_memory(self) -> None:
         """Hand the temporaries' memory back until the next call, as before an eager run."""
         with self._lock:
-            self._plan.temporaries.release()
+            for pages in self._temporaries:
+                pages.release()
 
     def _in_torch(self) -> list[TorchCall]:
-        firsts = (step.values[0] for step in self._plan.steps)
+        firsts = (step.values[0] for plan in self.plans for step in plan.steps)
         return [value.attributes["call"] for value in firsts if value.op == "Call"]
 
-    def _cycles(self, step: Step) -> float:
-        value = step.values[0]
-        if step.shape is not None:
-            return loop_cycles(step, self._plan.stored(step))
-        if value.op == "MatMul":
-            return value.inputs[0].size * -(-value.shape[-1] // 16) / 2
-        if value.op == "Scatter":
-            return value.inputs[1].size / 3
-        return value.size / 3 if value.op in ("Transposed", "Gather") else 0
+    def _write_parts(self, max_threads: int) -> list[_Part]:
+        cycles = [[step_cycles(plan, step) for step in plan.steps] for plan in self.plans]
+        totals = [sum(own) * (x.chunks or 1) for x, own in zip(self._stages, cycles, strict=True)]
+        has_chunks = any(stage.chunks for stage in self._stages)
+        enough = _CHUNKED_CYCLES_FOR_THREADS if has_chunks else _GRAPH_CYCLES_FOR_THREADS
+        most = max_threads if sum(totals) >= enough else 1
+        self._scratches: list[Scratch] = []
 
-    def _stage(self, step: Step, threads: int) -> list[Job] | Callable[[], Any]:
-        value, array = step.values[0], self._plan.array
-        if step.shape is not None:
-            return loop_jobs(step, self._plan.stored(step), array, threads)
-        operands, out = [array(x) for x in value.inputs], array(value)
-        match value.op:
-            case "MatMul":
-                return product_jobs(operands[0], operands[1], out, self._scratches[:threads])
-            case "Transposed":
-                return transpose_jobs(operands[0], out, threads)
-            case "Gather":
-                return gather_jobs(value, operands[0], operands[1], out, threads)
-            case "Scatter":
-                return scatter_jobs(value, *operands)
-            case "Scan":
-                return scan_jobs(value.attributes["by"], operands[0], out)
-            case "Check":
-                self._checks.append(value)
-                fault = ctypes.addressof(self._fault)
-                return check_jobs(value, operands[0], out, fault, code=len(self._checks))
-        results = {x.attributes["index"]: torch.from_numpy(array(x)) for x in step.values}
-        return value.attributes["call"].bind([*map(torch.from_numpy, operands)], results)
+        def scratches(cost: float, limit: int) -> list[Scratch]:
+            count = int(np.clip((cost / _CYCLES_OF_A_HANDOVER) ** 0.5, 1, limit))
+            self._scratches += [Scratch() for _ in range(count - len(self._scratches))]
+            return self._scratches[:count]
 
-    def _linked(self, stages: Iterable[tuple[Step, list[Job]]]) -> Callable[[], None]:
-        """One call that runs consecutive steps, as far as the first check that fails."""
+        parts = []
+        for stage, plan, own, total in zip(self._stages, self.plans, cycles, totals, strict=True):
+            if stage.chunks:
+                chunked = ChunkedJobs(stage, plan, scratches(total, min(most, stage.chunks)))
+                self._temporaries += chunked.temporaries[1:]
+                parts.append(_Part(chunked))
+                continue
+            for step, cost in zip(plan.steps, own, strict=True):
+                work = step_jobs(plan, step, scratches(cost, most), self._fault)
+                parts.append(_Part(work, is_check=step.values[0].op == "Check"))
+        jit.addresses(kernel for part in parts for kernel in _kernels(part))  # all at once
+        return parts
+
+    def _linked(self, parts: Sequence[_Part]) -> list[Callable[[], Any]]:
+        calls: list[Any] = []
+        for in_torch, run in itertools.groupby(parts, lambda part: callable(part.work)):
+            calls += [part.work for part in run] if in_torch else [self._one_call(run)]
+        return calls
+
+    def _one_call(self, parts: Iterable[_Part]) -> Callable[[], None]:
+        """One call that runs consecutive parts, as far as the first check that fails."""
+        keep, fault = self._lists.keep, self._fault
         lists: list[list[int]] = [[]]
-        for step, jobs in stages:
-            others = [self._keep(self._words(job)) for job in jobs[1:]]
-            offer, collect = helpers().share(others) if others else ([], [])
-            lists[-1] += offer + self._words(jobs[0]) + collect
-            if step.values[0].op == "Check":
+        for work, is_check in parts:
+            assert not callable(work)
+            own, *others = work.words() if isinstance(work, ChunkedJobs) else self._words(work)
+            offer, collect = helpers().share([*map(keep, others)]) if others else ([], [])
+            self._is_shared |= bool(others)
+            lists[-1] += offer + own + collect
+            if is_check:
                 lists.append([])
-        if len(lists) == 1:
-            return functools.partial(runner(), self._keep(lists[0]))
-        run, fault, checks = checking_runner(), self._fault, self._checks
-        arguments = self._keep([ctypes.addressof(fault), *map(self._keep, lists)])
+        words = lists[0]
+        if len(lists) > 1:
+            words = until_fault(ctypes.addressof(fault.words), [*map(keep, lists)])
+        run = functools.partial(runner(), keep(with_denormals(keep(words), flushed=True)))
 
         def run_and_raise() -> None:
-            run(arguments)
-            if fault[0]:
-                check = checks[fault[0] - 1].attributes
-                raise IndexError(
-                    f"{check['operator']}: index {fault[1]} is out of range "
-                    f"for an axis of size {check['size']}"
-                )
+            run()
+            if fault.words[0]:
+                raise fault.error()
 
-        return run_and_raise
+        return run if len(lists) == 1 else run_and_raise
 
-    def _words(self, job: Job) -> list[int]:
-        words = []
-        for kernel, arguments in job:
-            self._tables += [x for x in arguments if type(x) is np.ndarray]
-            words += [self._addresses[kernel], len(arguments)]
-            words += [x.ctypes.data if type(x) is np.ndarray else x for x in arguments]
-        return words
+    def _words(self, jobs: list[Job]) -> list[list[int]]:
+        return [self._lists.words(job) for job in jobs]
 
-    def _keep(self, words: list[int]) -> int:
-        self._tables.append(np.array([*words, 0], np.int64))
-        return self._tables[-1].ctypes.data
+
+def _kernels(part: _Part) -> list[Any]:
+    if isinstance(part.work, ChunkedJobs):
+        return part.work.kernels
+    return [] if callable(part.work) else [task.kernel for job in part.work for task in job]

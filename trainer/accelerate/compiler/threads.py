@@ -1,9 +1,8 @@
 """Run lists of tasks, with helper threads that wait in compiled code and never need the GIL.
 
-A list is 64-bit words: for each task a kernel's address, the number of its arguments, and those;
-then a 0. A helper has a mailbox, which holds 0, a list's address, or 1 while it runs that list.
-The caller takes back whatever no helper has started, so one that is asleep or has lost its core
-costs little, and none is ever needed.
+A helper has a mailbox, which holds 0, a list's address, or 1 while it runs that list. The caller
+takes back whatever no helper has started, so one that is asleep or has lost its core costs little,
+and none is ever needed.
 """
 
 import ctypes
@@ -14,10 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainer.accelerate.compiler import jit
 from trainer.accelerate.compiler.ir import Kernel
+from trainer.accelerate.compiler.tasks import Lists
 
 _WORDS = 16  # for each helper, so that no two share a cache line: mailbox, is asleep, lock
 _SPINS_BEFORE_SLEEP = 40_000  # about a millisecond, after which workers have the cores
@@ -67,6 +66,28 @@ end:
   ret void""",
     frozenset(),
 )
+
+# Its arguments are the address of _RUN, a list, and the bits of x86's control word that it sets.
+_FLUSH_BITS = 0x8040  # denormal results become zero, and so do denormal operands
+_WITH_DENORMALS = """entry:
+  %run = load ptr, ptr %arguments
+  %list_at = getelementptr i64, ptr %arguments, i64 1
+  %list = load ptr, ptr %list_at
+  {enter}
+  call void %run(ptr %list)
+  {leave}
+  ret void"""
+_ENTER_MODE = f"""%old = alloca i32
+  %new = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %old)
+  %bits_at = getelementptr i64, ptr %arguments, i64 2
+  %bits = load i32, ptr %bits_at
+  %before = load i32, ptr %old
+  %others = and i32 %before, {~_FLUSH_BITS}
+  %mode = or i32 %others, %bits
+  store i32 %mode, ptr %new
+  call void @llvm.x86.sse.ldmxcsr(ptr %new)"""
+_LEAVE_MODE = "call void @llvm.x86.sse.ldmxcsr(ptr %old)"
 
 # Its arguments are the address of a fault word, then those of lists, then a 0.
 _RUN_UNTIL_FAULT = """entry:
@@ -135,21 +156,22 @@ end:
 
 # Its argument is its mailbox. An offer made just as it falls asleep is taken back by the caller.
 _HELP = """entry:
+  %mailbox = load ptr, ptr %arguments
   br label %look
 look:
   %spins = phi i64 [0, %entry], [0, %claim], [0, %run], [0, %sleep],
                    [%more, %wait], [%more, %give_way]
-  %list = load atomic i64, ptr %arguments monotonic, align 8
+  %list = load atomic i64, ptr %mailbox monotonic, align 8
   %is_empty = icmp eq i64 %list, 0
   br i1 %is_empty, label %wait, label %claim
 claim:
-  %outcome = cmpxchg ptr %arguments, i64 %list, i64 1 acq_rel acquire
+  %outcome = cmpxchg ptr %mailbox, i64 %list, i64 1 acq_rel acquire
   %is_ours = extractvalue {{i64, i1}} %outcome, 1
   br i1 %is_ours, label %run, label %look
 run:
   %pointer = inttoptr i64 %list to ptr
   call void {run}(ptr %pointer)
-  store atomic i64 0, ptr %arguments release, align 8
+  store atomic i64 0, ptr %mailbox release, align 8
   br label %look
 wait:
   {pause}
@@ -162,29 +184,50 @@ give_way:
   %is_idle = icmp ugt i64 %more, {patience}
   br i1 %is_idle, label %sleep, label %look
 sleep:
-  %asleep_at = getelementptr i64, ptr %arguments, i64 8
+  %asleep_at = getelementptr i64, ptr %mailbox, i64 8
   store atomic i64 1, ptr %asleep_at release, align 8
-  %lock_at = getelementptr i64, ptr %arguments, i64 9
+  %lock_at = getelementptr i64, ptr %mailbox, i64 9
   %lock = load ptr, ptr %lock_at
   call i32 {acquire}(ptr %lock, i32 1)
   br label %look"""
 
 
-def _entry(kernel: Kernel) -> Callable[[int], None]:
-    """Calling it releases the GIL."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.addresses([kernel])[kernel])
+def address_of(kernel: Kernel) -> int:
+    return jit.addresses([kernel])[kernel]
+
+
+@functools.cache
+def run_address() -> int:
+    """The address of the kernel that runs a list, for kernels that call it."""
+    return address_of(_RUN)
 
 
 @functools.cache
 def runner() -> Callable[[int], None]:
-    """Takes the address of a list."""
-    return _entry(_RUN)
+    """Takes the address of a list. Calling it releases the GIL."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(run_address())
+
+
+def until_fault(fault: int, lists: Sequence[int]) -> list[int]:
+    """The words that run several lists, and stop after one that leaves a fault word other than 0."""
+    return [address_of(_kernel(_RUN_UNTIL_FAULT)), len(lists) + 2, fault, *lists, 0]
+
+
+def with_denormals(address: int, flushed: bool) -> list[int]:
+    """The words that run a list with denormal numbers flushed to zero, or not, in its thread.
+
+    Adam's moments for dead units decay through the denormal range, where x86 is many times slower.
+    Environments must not see that mode. Other processors are left as they are.
+    """
+    return [address_of(_mode_kernel()), 3, run_address(), address, _FLUSH_BITS * flushed]
 
 
 @functools.cache
-def checking_runner() -> Callable[[int], None]:
-    """Runs several lists, and stops after one that leaves a fault word other than 0."""
-    return _entry(_kernel(_RUN_UNTIL_FAULT))
+def _mode_kernel() -> Kernel:
+    if not jit.is_x86():
+        return Kernel(_WITH_DENORMALS.format(enter="", leave=""), frozenset())
+    names = (f"declare void @llvm.x86.sse.{name}(ptr)" for name in ("stmxcsr", "ldmxcsr"))
+    return Kernel(_WITH_DENORMALS.format(enter=_ENTER_MODE, leave=_LEAVE_MODE), frozenset(names))
 
 
 class Helpers:
@@ -194,6 +237,7 @@ class Helpers:
         self.in_use = threading.Lock()
         self._offer, self._collect, self._help = map(_kernel, (_OFFER, _COLLECT, _HELP))
         self._mailboxes: list[np.ndarray] = []
+        self._lists = Lists()
 
     def share(self, lists: Sequence[int]) -> tuple[list[int], list[int]]:
         """The words that offer these lists to helpers, and those that see them done."""
@@ -210,13 +254,10 @@ class Helpers:
     def _start(self) -> None:
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         self._mailboxes.append(mailbox := np.zeros(_WORDS, np.uint64))
-        mailbox[9], serve = new_lock(), _entry(self._help)
-
-        def help_forever() -> None:
-            torch.set_flush_denormal(True)
-            serve(mailbox.ctypes.data)
-
-        threading.Thread(target=help_forever, name="replay", daemon=True).start()
+        mailbox[9], keep = new_lock(), self._lists.keep
+        serving = keep([address_of(self._help), 1, mailbox.ctypes.data])
+        forever = keep(with_denormals(serving, flushed=True))
+        threading.Thread(target=runner(), args=[forever], name="replay", daemon=True).start()
 
 
 @functools.cache

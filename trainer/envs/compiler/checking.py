@@ -33,6 +33,17 @@ class Schedule:
         """Whether to check the step that the watched environment has just taken."""
         return self.watched >= 0 and (has_ended or self.steps >= self._step_due)
 
+    @property
+    def allows_stretches(self) -> bool:
+        """Whether the first steps, each of which is checked, are over."""
+        return self.checked_steps >= FIRST_STEPS
+
+    def begin_stretch(self) -> bool:
+        """Choose an environment to watch throughout, and say whether its end is to be checked."""
+        if self.watched < 0:
+            self.watched = self.checked_steps % self._n_envs
+        return self.steps >= self._end_due
+
     def note_check(self, has_ended: bool) -> None:
         self.checked_steps += 1
         self._step_due = self.steps + self._gap(self.checked_steps - FIRST_STEPS, MAX_GAP)

@@ -1,5 +1,6 @@
 """Compiled environments in memory: a row for each, and the one call that steps them all."""
 
+import ctypes
 import mmap
 import struct
 import sys
@@ -35,13 +36,12 @@ class Program:
         self.module = module
         self.twins: list[Twins] = module.twins
         self.code = MachineCode(module.text, module.found.addresses)
+        self.step_address = ctypes.cast(self.code.step_all, ctypes.c_void_p).value
         self._pool = Pool(module.found.pool, module.found.pool_size)
         self._state = module.facts.state
-        self._ports = np.zeros((len(module.found.ports), 2), np.int64)
         self._job = np.zeros(runtime.JOB_WORDS, np.int64)
         self._job[runtime.N_ENVS] = len(self.twins)
         self._job[runtime.POOL] = self._pool.address
-        self._job[runtime.PORTS] = address_of(self._ports)
         self._job_address = address_of(self._job)
         self.allocate(heap_size)
 
@@ -62,8 +62,23 @@ class Program:
     def connect(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Give each port its [env, ...] array."""
         self._arrays = arrays  # which must stay alive
+        self._ports = self.port_table(arrays, range(len(self.twins)))
+        self._job[runtime.PORTS] = address_of(self._ports)
+
+    def port_table(self, arrays: Mapping[str, np.ndarray], envs: range) -> np.ndarray:
+        """Where the code finds each port, in arrays that have a row for each of `envs`."""
+        table = np.zeros((len(self.module.found.ports), 2), np.int64)
         for name, place in self.module.found.ports.items():
-            self._ports[place] = address_of(arrays[name]), arrays[name].strides[0]
+            stride = arrays[name].strides[0]
+            table[place] = address_of(arrays[name]) - envs.start * stride, stride
+        return table
+
+    def job(self, envs: range, ports: np.ndarray) -> np.ndarray:
+        """The words with which the code steps only these environments."""
+        job = self._job.copy()
+        job[runtime.FIRST], job[runtime.N_ENVS] = envs.start, len(envs)
+        job[runtime.PORTS] = address_of(ports)
+        return job
 
     def watch(self, env: int) -> None:
         """Keep this environment's state from before each step. -1 is for none."""

@@ -5,7 +5,7 @@ from trainer.envs.compiler.code import Code
 from trainer.envs.compiler.types import WORD
 
 # The words of a job, which is all that `step_all` is given.
-ROWS, ROW_SIZE, N_ENVS, POOL, PORTS, WATCHED, SNAPSHOT, JOB_WORDS = range(8)
+ROWS, ROW_SIZE, FIRST, N_ENVS, POOL, PORTS, WATCHED, SNAPSHOT, JOB_WORDS = range(9)
 # What `step` returns, and `reset` returns the first or the last of.
 GOES_ON, ENDED, FAILED = 0, 1, -1
 CROWDED = 1 << 32  # added to the result of `step_all`: some heap is over a quarter full
@@ -179,7 +179,7 @@ def _seed(code: Code) -> str:
 
 
 def _step_all(code: Code, has_reset: bool) -> str:
-    """Step every environment. Returns how many ended, or for one that failed, -1 - its index."""
+    """Step a job's environments. Returns how many ended, or for one that failed, -1 - its index."""
 
     def job(word: int, kind: str = "i64") -> str:
         return code.read(kind, "%job", WORD * word)
@@ -193,7 +193,8 @@ def _step_all(code: Code, has_reset: bool) -> str:
 
     result = code.scratch(WORD)
     code.write("i64", 0, result)
-    with code.counting(job(N_ENVS)) as env:
+    with code.counting(job(N_ENVS)) as number:
+        env = code.add(job(FIRST), number)
         row = code.at(job(ROWS, "ptr"), code.multiply(env, job(ROW_SIZE)))
         arguments = (
             f"ptr {row}",

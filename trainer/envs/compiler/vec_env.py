@@ -13,6 +13,7 @@ from trainer.envs.compiler.episodes import Episodes, Plan
 from trainer.envs.compiler.memory import Misfit, NoRoom
 from trainer.envs.compiler.obstacles import CannotCompile, Obstacle
 from trainer.envs.compiler.program import Program, first_heap_size
+from trainer.envs.compiler.shares import CompiledShare, run_together, thread_shares
 from trainer.envs.factory import EnvFactory
 from trainer.envs.info_keys import SETTING
 from trainer.envs.spec import Obs
@@ -23,9 +24,10 @@ from trainer.envs.vector.buffers import LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
 from trainer.envs.vector.grouped import DummyVecEnv
 from trainer.envs.vector.slot import Progress, Slot
+from trainer.envs.vector.stretch import LAST_INFO, SHORTEST_STRETCH, PortablePolicy, Stretch
 from trainer.errors import ConfigError
 
-_LAST_INFO, _LOST = "last_info/", "lost/"
+_LOST = "lost/"
 
 
 class CompiledVecEnv(DummyVecEnv):
@@ -82,6 +84,37 @@ class CompiledVecEnv(DummyVecEnv):
         if result >= runtime.CROWDED:
             self._to_python(range(self.n_envs))
         return buffers.step_with_ends(infos) if ended else buffers.plain_step
+
+    def shortest_stretch(self, policy: PortablePolicy) -> float:
+        resets_in_python = bool(self.program.module.reset_obstacles)
+        is_ready = self.schedule.allows_stretches and not resets_in_python
+        return SHORTEST_STRETCH if is_ready else math.inf
+
+    def act(self, stretch: Stretch) -> None:
+        schedule = self.schedule
+        stretch.divide(thread_shares(stretch.policy), self._buffers.arrays)
+        checks_an_end = schedule.begin_stretch()
+        halts_for = schedule.watched if checks_an_end else None
+        first_step = schedule.steps
+        while behind := stretch.behind():
+            shares = self._shares_for(stretch.policy)
+            self.program.watch(schedule.watched)
+            for number in behind:
+                shares[number].start(stretch.orders(number), halts_for)
+            run_together([shares[number] for number in behind])
+            for number in behind:
+                stretch.take(number, shares[number].finish())
+            if failed := [number for number in behind if shares[number].result < 0]:
+                raise self._failure(-1 - shares[min(failed, key=stretch.taken.__getitem__)].result)
+            for number in behind:
+                if schedule.watched in shares[number].envs:
+                    schedule.steps = first_step + stretch.taken[number]
+                    if self._check_after_piece(shares[number]):
+                        halts_for = None
+            if any(shares[number].result >= runtime.CROWDED for number in behind):
+                self._to_python(range(self.n_envs))
+        schedule.advance()
+        self.program.watch(schedule.watched)
 
     def with_first(self, fn: Callable[..., Any], *args: Any) -> Any:
         self._to_python([0])
@@ -212,11 +245,12 @@ class CompiledVecEnv(DummyVecEnv):
     def _connect(self) -> None:
         """Give the program's ports the buffers, and arrays for what those do not hold."""
         ports = self.program.module.found.ports
-        keys = [name for name in ports if name.startswith(_LAST_INFO)]
-        self._info_names = [name.removeprefix(_LAST_INFO) for name in keys]
+        keys = [name for name in ports if name.startswith(LAST_INFO)]
+        self._info_names = [name.removeprefix(LAST_INFO) for name in keys]
         self._numbers = np.full((self.n_envs, len(keys)), math.nan)
         self._lost = {name: np.zeros(self.n_envs) for name in ports if name.startswith(_LOST)}
         columns = dict(zip(keys, self._numbers.T, strict=True))
+        self._shares_policy: PortablePolicy | None = None
         self.program.connect(self._buffers.arrays | columns | self._lost)
         self.program.watch(self.schedule.watched)
 
@@ -224,6 +258,18 @@ class CompiledVecEnv(DummyVecEnv):
         for env in envs:
             self._to_python([env])
             self._group.on_slot(self._slots[env], Slot.start_next_episode, "in reset")
+
+    def _shares_for(self, policy: PortablePolicy) -> list[CompiledShare]:
+        """Each thread's share of a stretch, with the rows up to date."""
+        if self._in_python:
+            self._to_rows()
+        if self._shares_policy is not policy:
+            self._shares_policy = policy
+            self._shares = [
+                CompiledShare(self.program, policy, envs, self._buffers, self._lost)
+                for envs in thread_shares(policy)
+            ]
+        return self._shares
 
     # Results
 
@@ -267,15 +313,29 @@ class CompiledVecEnv(DummyVecEnv):
     # Checking
 
     def _check_if_due(self, infos: LastInfos) -> None:
-        schedule, buffers = self.schedule, self._buffers
-        env = schedule.watched
-        has_ended = bool(buffers.terminated[env] or buffers.truncated[env])
-        if schedule.is_due(has_ended):
-            self.run_python(lambda: self._check(env, has_ended, infos.get(env, {})))
-            schedule.note_check(has_ended)
-            self._warn_of_losses()
+        schedule = self.schedule
+        if schedule.is_due(self._watched_has_ended):
+            self._check_watched(infos.get(schedule.watched, {}))
         schedule.advance()
         self.program.watch(schedule.watched)
+
+    def _check_after_piece(self, share: CompiledShare) -> bool:
+        """Check the watched environment's latest step if it is due. Say whether that was an end."""
+        has_ended = self._watched_has_ended
+        if self.schedule.is_due(has_ended):
+            self._check_watched(share.last_info(self.schedule.watched))
+        return has_ended
+
+    @property
+    def _watched_has_ended(self) -> bool:
+        env = self.schedule.watched
+        return bool(self._buffers.terminated[env] or self._buffers.truncated[env])
+
+    def _check_watched(self, info: dict[str, float]) -> None:
+        has_ended = self._watched_has_ended
+        self.run_python(lambda: self._check(self.schedule.watched, has_ended, info))
+        self.schedule.note_check(has_ended)
+        self._warn_of_losses()
 
     def _check(self, env: int, has_ended: bool, info: dict[str, float]) -> None:
         """Have Python take the step that the watched environment has just taken."""

@@ -1,6 +1,7 @@
 """The interface of every vector backend."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.statistics import Statistics
+from trainer.envs.vector.stretch import PortablePolicy, Stretch
 
 
 class Episode(NamedTuple):
@@ -74,6 +76,14 @@ class VecEnv(abc.ABC):
     @abc.abstractmethod
     def step(self, action: np.ndarray) -> Step:
         """Take packed actions. An environment whose episode ends is reset in the same step."""
+
+    def shortest_stretch(self, policy: PortablePolicy) -> float:
+        """The vector steps from which `act` beats `step` now. Infinite where there is no `act`."""
+        return math.inf
+
+    def act(self, stretch: Stretch) -> None:
+        """Take a stretch of steps, choosing the actions with its policy."""
+        raise NotImplementedError
 
     def run_python(self, work: Callable[[], Any]) -> Any:
         """Return `work()`. A compiled `step` runs the user's Python only through this method."""

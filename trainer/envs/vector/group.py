@@ -16,6 +16,7 @@ from trainer.envs.statistics import Statistics
 from trainer.envs.vector.base import Episode
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.slot import Slot
+from trainer.envs.vector.stretch import Orders, Piece
 from trainer.errors import ConfigError, RunError
 from trainer.system.seeds import GLOBALS, derive_seed
 from trainer.system.shortages import shortage
@@ -34,6 +35,8 @@ class Group:
 
     Every error that leaves it names the environment, and holds its traceback as text.
     """
+
+    act: Callable[[Orders], Piece]  # once `share.install` has given it a policy
 
     def __init__(self, factory: EnvFactory, owns_process: bool = False) -> None:
         self.factory = factory

@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -17,13 +17,14 @@ from trainer.config import parcels
 from trainer.config.setting_types import Count, Positive, checked
 from trainer.envs.factory import EnvFactory
 from trainer.envs.spec import Obs
-from trainer.envs.vector import isolation, ray_cluster, ray_worker, remote
+from trainer.envs.vector import isolation, ray_cluster, ray_worker, remote, share
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
 from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
 from trainer.envs.vector.ray_code import own_modules
 from trainer.envs.vector.ray_worker import Rows, Worker
+from trainer.envs.vector.stretch import SHORTEST_STRETCH, PortablePolicy, Stretch, piece_seconds
 from trainer.errors import ConfigError
 
 # Past 100 kB, as with a few images, Ray would send a reply through its object store, which is
@@ -36,6 +37,7 @@ _OPTIONS = {
     "enable_task_events": False,
     "runtime_env": {"env_vars": _INLINE},
 }
+_BYTES_FOR_A_STEP = 250_000  # of weights sent with a stretch, which cost about one round trip
 _QUIET_SECONDS = 30.0  # of waiting for workers, before saying so
 
 
@@ -110,6 +112,25 @@ class RayVecEnv(GroupedVecEnv):
             infos |= ended
         return self._buffers.step_with_ends(infos) if infos else self._buffers.plain_step
 
+    def shortest_stretch(self, policy: PortablePolicy) -> float:
+        return max(SHORTEST_STRETCH, sum(policy.code.shared) * self.n_workers / _BYTES_FOR_A_STEP)
+
+    def act(self, stretch: Stretch) -> None:
+        if self._installed is not stretch.policy:  # Compiling it is no step, and has no time limit.
+            requests = [_request(worker, share.install, stretch.policy) for worker in self._workers]
+            self._results(requests, None)
+            self._installed = stretch.policy
+        stretch.divide(self._indices, self._buffers.arrays)
+        seconds = piece_seconds(self._timeout)
+        while behind := stretch.behind():
+            acting = [
+                _request(self._workers[number], share.act, stretch.orders(number, seconds))
+                for number in behind
+            ]
+            timeout = self._timeout and self._timeout + seconds
+            for number, piece in zip(behind, self._results(acting, timeout, behind), strict=True):
+                stretch.take(number, piece)
+
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         restored = super().restore(state, replay)
         self._fetch()
@@ -143,6 +164,7 @@ class RayVecEnv(GroupedVecEnv):
 
     def _attach(self) -> Buffers:
         buffers = Buffers(self.spec, self.n_envs, self.info_keys)
+        self._installed: PortablePolicy | None = None  # in the workers, for these buffers
         self._rows = [Rows(buffers, indices) for indices in self._indices]
         self._on_groups(ray_worker.attach, self.spec.description, self.info_keys)
         self._fetch()
@@ -152,27 +174,30 @@ class RayVecEnv(GroupedVecEnv):
         for rows, parts in zip(self._rows, self._on_groups(ray_worker.read), strict=True):
             rows.write(parts)
 
-    def _results(self, replies: list[Any], timeout: float | None) -> list[Any]:
+    def _results(
+        self, replies: list[Any], timeout: float | None, asked: Sequence[int] = ()
+    ) -> list[Any]:
+        """The workers' replies. `asked` has their numbers, unless they are the first ones."""
         try:
             results = [pickle.loads(data) for data in self._ray.get(replies, timeout=timeout)]
         except self._ray.exceptions.RayError as error:
-            raise self._explained(replies, error) from None
+            raise self._explained(replies, asked or range(len(replies)), error) from None
         for result in results:
             if isinstance(result, Exception):
                 raise result
         return results
 
-    def _explained(self, replies: list[Any], error: Exception) -> EnvError:
+    def _explained(self, replies: list[Any], asked: Sequence[int], error: Exception) -> EnvError:
         who = "An environment"
         what = f"was lost with its Ray worker:\n{error}"
         if isinstance(error, self._ray.exceptions.GetTimeoutError):
             what = f"did not answer within {self._timeout:g} s (RayVecEnv.timeout)."
-        for indices, reply in zip(self._indices, replies, strict=False):
+        for number, reply in zip(asked, replies, strict=True):
             try:
                 self._ray.get(reply, timeout=0)
             except self._ray.exceptions.RayError as own:
                 if type(own) is type(error):
-                    who = remote.name_suspects(indices)
+                    who = remote.name_suspects(self._indices[number])
                     break
         return EnvError(f"{who} ({self._factory.name}) {what}")
 

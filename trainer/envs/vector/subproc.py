@@ -14,12 +14,13 @@ from absl import logging
 from trainer.config import parcels
 from trainer.config.setting_types import Count, CountOrZero, Positive, checked
 from trainer.envs.factory import EnvFactory
-from trainer.envs.vector import isolation, processes, remote, shared_memory
+from trainer.envs.vector import isolation, processes, remote, share, shared_memory
 from trainer.envs.vector import worker as worker_tasks
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
 from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
+from trainer.envs.vector.stretch import PortablePolicy, Stretch, piece_seconds
 from trainer.envs.vector.worker_handle import (
     WorkerHandle,
     WorkerLostError,
@@ -36,6 +37,8 @@ _WAITING_STEP_SECONDS = 3e-4  # a shorter wait is not worth a process
 _LEAST_SHARE_SECONDS = 1.5e-5  # of a vector step; a smaller share is not worth a worker
 _PINNED_SHARE_SECONDS = 2e-4  # a longer share gives the system time to spread the workers
 _MAX_WAITING_WORKERS = 128
+# A stretch costs a message each way, with the weights in one. Each step in it saves a meeting.
+_SHORTEST_STRETCH, _BYTES_FOR_A_STEP = 16, 250_000
 
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
@@ -73,6 +76,7 @@ class SubprocVecEnv(GroupedVecEnv):
         self._work = math.inf  # the seconds of a vector step, if they have been measured
         self._paths: list[str] = []
         self._attached: dict[str, Any] | None = None  # the description of the block's spec
+        self._installed: PortablePolicy | None = None  # in the workers, for the present block
         self._close = multiprocessing.util.Finalize(
             self, _close, (self._workers, self._paths), exitpriority=10
         )
@@ -115,11 +119,45 @@ class SubprocVecEnv(GroupedVecEnv):
                 self._spend_restart(self._explained(error, worker))
                 failed.append(worker)
         if failed:
-            return self._step_after_restarts(failed, infos or {})
+            skipped = self._restart(failed)
+            return self._buffers.step_with_ends(infos or {}, skipped)
         return self._buffers.plain_step if infos is None else self._buffers.step_with_ends(infos)
+
+    def shortest_stretch(self, policy: PortablePolicy) -> float:
+        return max(_SHORTEST_STRETCH, sum(policy.code.shared) * self.n_workers / _BYTES_FOR_A_STEP)
+
+    def act(self, stretch: Stretch) -> None:
+        stretch.divide([worker.indices for worker in self._workers], self._buffers.arrays)
+        seconds = piece_seconds(self._timeout)
+        while behind := stretch.behind():
+            self._install(stretch.policy)
+            for number in behind:
+                self._workers[number].request(share.act, stretch.orders(number, seconds))
+            failed = []
+            for number in behind:
+                worker = self._workers[number]
+                try:
+                    stretch.take(number, worker.result(self._timeout, seconds))
+                except (EnvError, WorkerLostError) as error:
+                    self._spend_restart(self._explained(error, worker))
+                    failed.append(number)
+            if failed:
+                self._restart([self._workers[number] for number in failed])
+            for number in failed:
+                stretch.skip(number, self._buffers.obs)
 
     def close(self) -> None:
         self._close()
+
+    def _install(self, policy: PortablePolicy) -> None:
+        """Give the workers a policy. Compiling it is no step, and has no time limit."""
+        if self._installed is not policy:
+            for workers in (self._workers[:1], self._workers[1:]):  # The first fills the cache.
+                for worker in workers:
+                    worker.request(share.install, policy)
+                for worker in workers:
+                    self._finish(worker)
+            self._installed = policy
 
     def _choose_worker_count(self) -> int:
         """One for each core if environments compute, one each if they wait or are slow to build."""
@@ -222,7 +260,7 @@ class SubprocVecEnv(GroupedVecEnv):
         return self._buffers
 
     def _move_to_new_block(self, old: Buffers | None = None) -> Buffers:
-        self._attached = None
+        self._attached = self._installed = None
         path = shared_memory.create(Buffers.size(self.spec, self.n_envs, self.info_keys))
         self._paths.append(path)
         buffers = Buffers(self.spec, self.n_envs, self.info_keys, shared_memory.attach(path))
@@ -270,7 +308,8 @@ class SubprocVecEnv(GroupedVecEnv):
             self._restarts_left,
         )
 
-    def _step_after_restarts(self, failed: list[WorkerHandle], infos: LastInfos) -> Step:
+    def _restart(self, failed: list[WorkerHandle]) -> list[int]:
+        """Replace these workers, and return their environments, which have begun new episodes."""
         old = self._buffers
         skipped = [index for worker in failed for index in worker.indices]
         for worker in failed:
@@ -279,7 +318,7 @@ class SubprocVecEnv(GroupedVecEnv):
             array[skipped] = 0
         # The block's name is gone, so the new workers cannot attach to it: all move to a new one.
         self._move_to_new_block(old)
-        return self._buffers.step_with_ends(infos, skipped)
+        return skipped
 
     def _replace(self, worker: WorkerHandle, episodes: list[int]) -> None:
         place = self._workers.index(worker)

@@ -103,9 +103,9 @@ class WorkerHandle:
             raise reply
         return reply
 
-    def result(self, timeout: float | None = None) -> Any:
-        """Wait for the reply, and read it."""
-        if not self.wait(timeout):
+    def result(self, timeout: float | None = None, acting: float = 0.0) -> Any:
+        """Wait for the reply, and read it. The timeout starts after `acting` seconds."""
+        if not self.wait(timeout and timeout + acting):
             raise WorkerLostError(f"did not answer within {timeout:g} s (SubprocVecEnv.timeout)")
         return self.read()
 

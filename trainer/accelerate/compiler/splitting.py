@@ -1,0 +1,117 @@
+"""Decide whether a graph runs in chunks of rows, and in how many.
+
+Only the graph decides, and never the machine's threads, so their number changes no result.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.accelerate.compiler.cuts import Cuts, computed
+from trainer.accelerate.compiler.matrices import product_cycles
+from trainer.accelerate.compiler.stages import Moving, Splitter, Stage, stage_numbers
+from trainer.accelerate.graph import Graph, Value
+
+_WORTH_SPLITTING = 40_000  # processor cycles of a graph's matrix products
+_LEAST_SHARE_IN_CHUNKS = 0.8  # of those cycles
+_MOST_STAGES = 9
+# A chunk has the most rows whose values stay in the cache, unless that leaves threads without one.
+_MOST_ROWS, _LEAST_ROWS_OF_MANY, _MANY_CHUNKS = 256, 128, 8
+_LEAST_ROWS = 16
+# Each chunk has gradients of its own. Larger ones cost more to sum than chunks save.
+_MOST_TERMS = 40_000  # elements, for each hundred rows of a chunk
+# Rows that stand alone are cut finer, since they go to different threads and processes for long.
+_MOST_LONE_ROWS, _LEAST_LONE_ROWS, _LONE_CYCLES = 64, 4, 200_000
+
+
+class Rows(NamedTuple):
+    """The batch of a function: the memory that holds something for each of `count` rows."""
+
+    count: int
+    arrays: Sequence[np.ndarray]
+    stand_alone: bool = False  # The caller would like to run some rows without the others.
+
+
+def split(graph: Graph, outputs: Mapping[Value, np.ndarray], rows: Rows | None) -> list[Stage]:
+    """The stages that compute `outputs`. Where chunks do not pay, that is the graph as it is."""
+    values = graph.needed(list(outputs))
+    operations = computed(values, outputs)
+    unsplit = [Stage(graph, dict(outputs))]
+    if rows is None or any(value.op == "Call" for value in operations):
+        return unsplit
+    starts = {array.ctypes.data for array in rows.arrays}
+    inputs = [value for value in values if value.op == "input"]
+    batch = [x for x in inputs if x.attributes["data"].ctypes.data in starts]
+    if any(value.size % rows.count for value in batch):
+        return unsplit
+    choose = _for_lone_rows if rows.stand_alone else _for_speed
+    return choose(graph, operations, outputs, batch, rows) or unsplit
+
+
+def _for_speed(
+    graph: Graph,
+    operations: Sequence[Value],
+    outputs: Mapping[Value, np.ndarray],
+    batch: Sequence[Value],
+    rows: Rows,
+) -> list[Stage] | None:
+    """Stages whose chunks fit the cache, and which threads can share."""
+    cycles = _cycles(operations)
+    size = np.clip(rows.count // _MANY_CHUNKS, _LEAST_ROWS_OF_MANY, _MOST_ROWS)
+    chunks = _chunks(rows.count, size)
+    if cycles < _WORTH_SPLITTING or rows.count // chunks < _LEAST_ROWS:
+        return None
+    cuts = Cuts(operations, batch, chunks, everything=False)
+    terms = sum(value.size for value, cut in cuts.of.items() if cut.axis is None)
+    if terms > _MOST_TERMS * max(rows.count / chunks / 100, 1):
+        return None
+    if _cycles(list(cuts.of)) < _LEAST_SHARE_IN_CHUNKS * cycles:
+        return None
+    numbers = stage_numbers(operations, outputs, cuts)
+    # An output that waits for a later stage is copied, which a large table must not be.
+    waiting = [x for x in outputs if numbers[x] > numbers.get(x.inputs[0].base, math.inf) + 1]
+    if max(numbers.values()) >= _MOST_STAGES or sum(x.size for x in waiting) > cycles / 10:
+        return None
+    return Splitter(operations, outputs, cuts, numbers).stages
+
+
+def _for_lone_rows(
+    graph: Graph,
+    operations: Sequence[Value],
+    outputs: Mapping[Value, np.ndarray],
+    batch: Sequence[Value],
+    rows: Rows,
+) -> list[Stage] | None:
+    """What all rows share, and then one stage in which no row depends on another."""
+    starts = {array.ctypes.data for array in rows.arrays}
+    if any(memory.ctypes.data not in starts for memory in outputs.values()):
+        return None
+    if rows.count == 1:
+        if any(value.op == "Check" for value in operations):
+            return None
+        return [Stage(graph, dict(outputs), 1, [Moving(x, x, x.nbytes) for x in rows.arrays])]
+    results = [output.inputs[0] for output in outputs]
+    size = _LONE_CYCLES * rows.count / max(_cycles(operations), 1)
+    chunks = _chunks(rows.count, np.clip(size, _LEAST_LONE_ROWS, _MOST_LONE_ROWS))
+    for count in (rows.count, chunks):
+        cuts = Cuts(operations, batch, count, everything=True)
+        if not cuts.keep_rows_apart(operations, results):
+            return None
+    numbers = stage_numbers(operations, outputs, cuts)
+    if max(numbers.values()) > 1:
+        return None
+    return Splitter(operations, outputs, cuts, numbers).stages
+
+
+def _chunks(rows: int, size: float) -> int:
+    """The number of equal chunks, at least two, whose size is nearest. An even one is preferred."""
+    wanted = max(rows / size, 2)
+    small = [n for n in range(1, math.isqrt(rows) + 1) if rows % n == 0]
+    counts = sorted({*small, *(rows // n for n in small)} - {1})
+    return min(counts, key=lambda n: abs(math.log(n / wanted)) + n % 2 / n, default=1)
+
+
+def _cycles(values: Sequence[Value]) -> float:
+    return sum(product_cycles(value) for value in values if value.op == "MatMul")
