@@ -12,10 +12,17 @@ import lazy_loader
 
 from trainer.config import registry
 from trainer.config.statements import shipped_configs
+from trainer.system.garbage import collection_paused
 
 __version__ = "0.1.0"
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    with collection_paused():
+        return _load(name)
+
 
 # So that gin.parse_config works straight after `import trainer`, shipped configs included.
 registry.load_on_demand(lambda name: name in __all__ and __getattr__(name))

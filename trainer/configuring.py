@@ -22,6 +22,7 @@ from trainer.config.statements import Statements
 from trainer.config.unread_settings import unread_settings
 from trainer.errors import ConfigError
 from trainer.storage.folder import CONFIG_FILE, written_settings
+from trainer.system.garbage import collection_paused
 
 if TYPE_CHECKING:
     from trainer.run.settings import Settings
@@ -72,12 +73,9 @@ def load_public_names() -> None:
     What the imports make lives as long as the command, so the garbage collector is kept off it.
     Otherwise it walks torch's objects again and again, now and at the exit.
     """
-    gc.disable()
-    try:
+    with collection_paused():
         _import_public_names()
         gc.freeze()
-    finally:
-        gc.enable()
 
 
 def _import_public_names() -> None:
