@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -12,12 +14,14 @@ import time
 import timeit
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import psutil
 
 from benchmarks.processes import ENTRY
+from benchmarks.workloads import DEFAULT, NATIVE
 
 
 class Waiting(gym.Env):
@@ -67,24 +71,39 @@ def _memory_by_epoch(process: subprocess.Popen[str]) -> list[float]:
     return sizes[:-1]
 
 
+def _seconds_to_learn(config: str, backend: str) -> float:
+    """From the command to the end of its first cycle that learns."""
+    steps = 1 if config.startswith("ppo") else 101  # SAC's learning starts after 100
+    bindings = f"train_rl.steps_per_epoch = {steps}", f"train_rl.vec_env_class = @{backend}"
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        process = _train(folder, config, *bindings)
+        next(line for line in process.stdout or () if line.startswith("epoch"))
+        seconds = time.perf_counter() - started
+        process.terminate()
+        process.wait()
+    return seconds
+
+
 def startup() -> None:
     """Until one cycle of collecting and learning is done, so capture and compiling count."""
-    bare, ours = [], []
-    for _ in range(5):
+    bare = []
+    for config, backend in itertools.product(
+        ("ppo_acrobot.gin", "sac_pendulum.gin"), (DEFAULT, NATIVE)
+    ):
         started = time.perf_counter()
         subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
         bare.append(time.perf_counter() - started)
-        with tempfile.TemporaryDirectory() as folder:
-            started = time.perf_counter()
-            process = _train(folder, "ppo_acrobot.gin", "train_rl.steps_per_epoch = 1")
-            next(line for line in process.stdout or () if line.startswith("epoch"))
-            ours.append(time.perf_counter() - started)
-            process.terminate()
-            process.wait()
-    print(
-        f"import torch {statistics.median(bare):.2f} s; "
-        f"first rollout learned from at {statistics.median(ours):.2f} s"
-    )
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            mock.patch.dict(os.environ, XDG_CACHE_HOME=cache),
+        ):
+            first, *later = (_seconds_to_learn(config, backend) for _ in range(4))
+        print(
+            f"{config} on {backend}: first learns at {statistics.median(later):.2f} s, "
+            f"and at {first:.2f} s with an empty cache"
+        )
+    print(f"import torch: {statistics.median(bare):.2f} s")
 
 
 def memory() -> None:
