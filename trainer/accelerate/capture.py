@@ -57,6 +57,7 @@ class Captured:
         self._accelerator = accelerator
         self._is_eager = not accelerator.enabled
         self._variants: dict[Any, list[Variant]] = {}  # by arguments; the latest used is first
+        self._latest: Variant | None = None  # which served the latest call
         self._failures: collections.Counter[Any] = collections.Counter()
         self._calls_at_trace: dict[Any, int] = {}  # by arguments: those that variants had made
         self._causes: set[str] = set()  # of failures so far
@@ -74,12 +75,14 @@ class Captured:
         data: list[Any] = []
         key = split((args, kwargs) if kwargs else args, data) if args or kwargs else ()
         variants = self._variants.get(key, [])
+        self._latest = None
         for variant in variants:
             is_due = variant.calls + 1 == variant.next_check
             numbers = variant.run_script(not is_due)
             if type(numbers) is tuple:
                 if variant is not variants[0]:
                     variants.sort(key=lambda other: other is not variant)
+                self._latest = variant
                 variant.fill(data)
                 if is_due:
                     return self._check(variant, key)
@@ -103,14 +106,14 @@ class Captured:
         return variant.finish(())
 
     def replayable(self) -> Variant | None:
-        """The variant that a call without arguments would replay, if it has no effect in Python.
+        """The variant that served the latest call, if it would again and has no effect in Python.
 
-        The caller may do its tensor work by other means until its next check, and then `count`s.
+        The caller may do the tensor work of its `unchecked_calls` by other means, and `count` them.
         """
-        variants = self._variants.get(())
-        if not variants or variants[0].has_actions or () in self._failures:
+        variant = self._latest
+        if variant is None or variant.has_actions or self._is_eager or Observer.current:
             return None
-        return variants[0] if type(variants[0].run_script(False)) is tuple else None
+        return variant if type(variant.run_script(False)) is tuple else None
 
     def count(self, variant: Variant, calls: int) -> None:
         """Take note of calls whose work was done elsewhere."""
@@ -282,6 +285,7 @@ class Captured:
     def _stop_replaying(self, cause: str) -> None:
         self._is_eager = True
         self._variants.clear()
+        self._latest = None
         self._warn(cause, "from now on" if self.fallback else "")
 
     def _warn(self, cause: str, when: str) -> None:

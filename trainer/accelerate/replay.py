@@ -41,6 +41,13 @@ class Replay:
             type(leaf) is _Output for leaf in result.values()
         )
 
+    @property
+    def result_arrays(self) -> dict[str, np.ndarray] | None:
+        """What `run` fills, if the result is a dict of tensors or nothing."""
+        if self._is_flat_dict:
+            return {name: output.array for name, output in self._result.items()}
+        return {} if self._result is None else None
+
     def release_memory(self) -> None:
         """Give back the memory of its temporary values until the next call, for an eager run."""
         if isinstance(self.run, Program):
@@ -61,6 +68,7 @@ class _Output:
     """The array that a replay fills for one tensor of the result."""
 
     def __init__(self, array: np.ndarray) -> None:
+        self.array = array
         self.get = array.copy if array.ndim else array.item
 
 

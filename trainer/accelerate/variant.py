@@ -1,5 +1,6 @@
 """One way through a function, compiled: a script for its Python, and a replay for its tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from trainer.accelerate.arguments import buffers_of, rows_of
 from trainer.accelerate.checking import MismatchError, checked_run
 from trainer.accelerate.compiler.program import Program
 from trainer.accelerate.compiler.splitting import Rows
+from trainer.accelerate.looping import Loop
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.replay import compiled_replay, cuda_replay
 from trainer.accelerate.trace import Arguments, Trace
@@ -50,6 +52,16 @@ class Variant:
         self.has_actions = bool(script.actions or trace.variables)
         self.script = script
         self.run_script = script.compile(list(trace.variables.values()))
+
+    @functools.cached_property
+    def loop(self) -> Loop | None:
+        """What makes many of its calls at once, if they have no effect in Python."""
+        return None if self.has_actions else Loop.of(self.replay, self._buffers)
+
+    @property
+    def unchecked_calls(self) -> int:
+        """How many calls may be made before the next one that is checked."""
+        return self.next_check - self.calls - 1
 
     def fill(self, data: Sequence[Any]) -> None:
         """Take a call's arguments."""

@@ -66,9 +66,9 @@ class PPO(OnPolicy):
     def learn(self, experience: Experience, clock: Clock) -> None:
         samples, rows = self.samples(experience, self.gae_lambda)
         for _ in range(self.n_epochs):
-            for batch in self.minibatches(samples, rows, self.batch_size, self._length):
-                if self.update(batch).get("stopped"):
-                    return
+            batches = self.minibatches(samples, rows, self.batch_size, self._length)
+            if self.update_each(batches, until="stopped"):
+                return
 
     def update(self, batch: Samples[Tensor]) -> Metrics:
         loss, metrics = self.loss(batch)

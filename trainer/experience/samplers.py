@@ -71,19 +71,50 @@ class Uniform:
         vars(self).update(state)
 
 
-def shuffled(rows: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+class Batches(Iterator[Any]):
+    """An iterator of batches, which can give several at once to a compiled loop of updates.
+
+    `read(first, count)` is so many of them as one batch, and the first `equal` have one size.
+    """
+
+    def __init__(self, read: Callable[[int, int], Any], count: int, equal: int) -> None:
+        self._read = read
+        self._count = count
+        self._equal = equal
+        self._taken = 0
+
+    def __next__(self) -> Any:
+        if self._taken == self._count:
+            raise StopIteration
+        return self.take(1)
+
+    @property
+    def alike(self) -> int:
+        """How many of the next batches have the size of the latest."""
+        return max(self._equal - self._taken, 0)
+
+    def take(self, count: int) -> Any:
+        """The next batches, one after another in a single one."""
+        self._taken += count
+        return self._read(self._taken - count, count)
+
+
+def shuffled(
+    rows: np.ndarray, size: int, rng: np.random.Generator, read: Callable[[np.ndarray], Any]
+) -> Batches:
     """Each row once, in batches. A single row left over has no spread, so it joins the last."""
     if size < len(rows):
         rows = rng.permutation(rows)
-    start = 0
-    while True:
-        end = start + size
-        if size > 1 and end + 1 == len(rows):
-            end += 1
-        yield rows[start:end]
-        if end >= len(rows):
-            return
-        start = end
+    equal, left_over = divmod(len(rows), size)
+    if left_over == 1 and equal:
+        equal -= 1
+    total = equal + (left_over > 0)
+
+    def read_batches(first: int, count: int) -> Any:
+        end = (first + count) * size if first < equal else len(rows)
+        return read(rows[first * size : end])
+
+    return Batches(read_batches, total, equal)
 
 
 @gin.configurable(module="trainer")

@@ -67,8 +67,7 @@ class Stretches:
         variant = self._actor.captured.replayable()
         if variant is None or (compiled := self._compiled_for(variant)) is None:
             return 0
-        before_check = variant.next_check - variant.calls - 1
-        count = min(wanted, before_check, self._length, compiled.policy.most_steps)
+        count = min(wanted, variant.unchecked_calls, self._length, compiled.policy.most_steps)
         shortest = self._envs.shortest_stretch(compiled.policy)
         # The first checks come too close together for a stretch to fit between them.
         return count if min(self._cycle_steps, variant.calls) >= shortest else 0

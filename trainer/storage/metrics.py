@@ -1,9 +1,11 @@
 """metrics.jsonl and TensorBoard's event files, which can be wound back to a checkpoint."""
 
 import contextlib
+import functools
 import itertools
 import json
 import math
+import operator
 import os
 import shutil
 import time
@@ -146,7 +148,7 @@ class Means:
         """`add` each in turn. The sum is rounded as it would be then."""
         if len(values):
             entry = self._sums.setdefault(tag, [0, 0])
-            entry[0] = np.cumsum(np.concatenate([entry[:1], values]))[-1].item()
+            entry[0] = functools.reduce(operator.add, values.tolist(), entry[0])
             entry[1] += len(values)
 
     def take(self) -> dict[str, float]:

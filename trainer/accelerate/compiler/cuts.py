@@ -14,6 +14,8 @@ from trainer.accelerate.graph import Value
 from trainer.accelerate.strides import Shape
 
 _NEVER_CUT = ("Call", "Check", "Gather", "Scatter", "Scan")
+_FEW_CHUNKS = 4
+_LARGEST_WEIGHTS = 150_000  # elements of a matrix that each chunk may read, or sum a term of
 
 
 class Cut(NamedTuple):
@@ -55,6 +57,14 @@ def divided(shape: Shape, axis: int | None, chunks: int) -> Shape:
     return tuple(size // chunks if number == axis else size for number, size in enumerate(shape))
 
 
+def _has_large_weights(value: Value, cut: Cut) -> bool:
+    """Whether it is a product with a matrix that would leave the cache between two chunks."""
+    if value.op != "MatMul":
+        return False
+    pairs = zip((value, *value.inputs), (cut.axis, *cut.operand_axes), strict=True)
+    return any(x.size > _LARGEST_WEIGHTS for x, axis in pairs if axis is None)
+
+
 class Cuts:
     """The cuts that follow from cutting `batch`, the inputs that hold one entry for each row.
 
@@ -69,10 +79,19 @@ class Cuts:
         self.batch = batch
         self.of: dict[Value, Cut] = dict.fromkeys(batch, Cut(0, ()))
         for value in operations:
-            if value.op not in _NEVER_CUT and (cut := self._cut_for(value)):
+            cut = None if value.op in _NEVER_CUT else self._cut_for(value)
+            if cut and (everything or not _has_large_weights(value, cut)):
                 self.of[value] = cut
+        # Transposed weights, which a few threads each make sooner than they fetch them from one.
+        self.repeated: set[Value] = set()
         if not everything:
             self._leave_light_values_whole(operations)
+        if not everything and chunks <= _FEW_CHUNKS:
+            for value in operations:
+                if value.op == "Transposed" and value not in self.of:
+                    source = value.inputs[0].base
+                    if source not in self.of and source not in self.repeated:
+                        self.repeated.add(value)
 
     def window(self, view: Value) -> Window | None:
         """How a view looks into one chunk of its base. None if it does not keep to chunks."""
@@ -90,7 +109,9 @@ class Cuts:
             return None
         [axis] = along
         outer, inner = divmod(view.offset, period)
-        reach = [(size - 1) * step for size, step in axes[:axis] + axes[axis + 1 :] if step % period]
+        reach = [
+            (size - 1) * step for size, step in axes[:axis] + axes[axis + 1 :] if step % period
+        ]
         lowest = inner + sum(distance for distance in reach if distance < 0)
         highest = inner + sum(distance for distance in reach if distance > 0)
         if lowest < 0 or highest >= view.strides[axis]:

@@ -21,6 +21,9 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = round(math.pi * 2**28) / 2**28  # likewise, for a product with a number of half turns
 _PI_LOW = (math.pi - _PI_HIGH) + math.sin(math.pi)  # the sine is what math.pi lacks of π
 _LARGEST_ANGLE = 1e6  # beyond it, the C library takes whole turns off
+# The fit of this degree to tanh x / x on [0, 9] whose largest relative error is least: 2e-8.
+_TANH_NUMERATOR = (1.0, 0.133839756, 0.00349899009, 2.06611639e-05, 1.3419684e-08)
+_TANH_DENOMINATOR = (1.0, 0.46717298, 0.0258901846, 0.000329102855, 7.80467303e-07)
 
 
 class Functions(Arithmetic):
@@ -49,9 +52,11 @@ class Functions(Arithmetic):
         return self.multiply_add(rest, scale, self.apply("Sub", scale, 1))
 
     def _tanh(self, x: Vector) -> Vector:
-        """(e²ˣ − 1) / (e²ˣ + 1), which never passes ±1."""
-        grown = self._small_expm1(self.apply("Mul", self._min(self._max(x, -10), 10), 2))
-        return self.apply("Div", grown, self.apply("Add", grown, 2))
+        """x P(x²) / Q(x²), held within ±1, which it passes by |x| = 9.25."""
+        x = self._min(self._max(x, -9.25), 9.25)
+        below = self._polynomial(self.apply("Mul", x, x), _TANH_DENOMINATOR)
+        ratio = self.apply("Div", self._odd_polynomial(x, _TANH_NUMERATOR), below)
+        return self._min(self._max(ratio, -1), 1)
 
     def _log(self, x: Vector) -> Vector:
         return self._logarithm(x, FLOAT32, terms=5)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_DENSE_ENOUGH = 4  # the largest stride at which all is loaded, and the rest is shuffled away
+
 
 def element_type(dtype: np.dtype) -> str:
     """In registers. In memory, a bool takes a byte."""
@@ -96,6 +98,9 @@ class Function:
             x = self.vector(f"load {stored.type}, ptr {pointer}, align 1", stored)
         elif stride == 0:
             x = self.shuffle(self.load(pointer, stored.dtype, 1), [0] * lanes)
+        elif 1 < stride <= _DENSE_ENOUGH:
+            span = self.load(pointer, stored.dtype, (lanes - 1) * stride + 1)
+            x = self.shuffle(span, range(0, span.lanes, stride))
         else:
             x, element = stored._replace(name="poison"), element_type(stored.dtype)
             for lane in range(lanes):

@@ -17,6 +17,7 @@ from trainer.accelerate.graph import FLOAT32_FUNCTIONS, Value
 Axis = tuple[int, bool, list[int]]
 
 _CACHED = 65_536  # elements, which the second-level cache holds in whatever order they are walked
+_NARROW, _ROWS_FOR_LANES = 4, 16  # entries of a row, and rows
 _BAND = 16  # rows, which the processor can fetch ahead side by side
 
 
@@ -45,6 +46,8 @@ def loop_jobs(
             for axis, size in enumerate(step.shape or ())
         ]
     ) or [(1, False, [0] * len(arrays))]
+    if len(axes) > 1 and axes[-1][0] <= _NARROW and axes[-2][0] >= _ROWS_FOR_LANES:
+        axes[-2:] = axes[-1], axes[-2]  # A few options of each row would leave most lanes empty.
     addresses = [array.ctypes.data for array in arrays]
     split = next((number for number, axis in enumerate(axes) if not axis[1]), None)
     write = functools.partial(_Writer, step, loaded, stored)
@@ -115,7 +118,8 @@ class _Writer:
         self._math = Functions(self._f)
         self._reductions = [value for value in step.values if value.op == "Reduce"]
         # Several vectors at once hide the latency of a running total.
-        self._lanes = processor().lanes * (4 if step.axes and len(step.values) < 3 else 1)
+        is_long_sum = any(is_reduced and size > _NARROW for size, is_reduced, _ in axes)
+        self._lanes = processor().lanes * (4 if is_long_sum and len(step.values) < 3 else 1)
         pointers = self._f.arguments(["ptr"] * (len(loaded) + len(stored)))
         widths = {min(self._last[0], self._lanes), self._last[0] % self._lanes} - {0}
         self._scalars = {

@@ -37,6 +37,12 @@ class _Part(NamedTuple):
     is_check: bool = False
 
 
+class _List(functools.partial):
+    """A call that only runs a list."""
+
+    words: list[int]
+
+
 class Program:
     """Calling it reads the graph's inputs and fills the arrays of `outputs`, each an `own_copy`."""
 
@@ -57,6 +63,9 @@ class Program:
         self._parts = self._write_parts(max_threads)
         self._is_shared = False
         self._calls = self._linked(self._parts)
+        # All of it as part of a list, unless it needs Python to call torch or to raise an error.
+        only: Any = self._calls[0]
+        self.words = only.words if len(self._calls) == 1 and type(only) is _List else []
         self._lock = helpers().in_use if self._is_shared else threading.Lock()
         self._draws = any(call.draws for call in self._in_torch())
 
@@ -66,6 +75,11 @@ class Program:
                 self._run(self._calls)
         else:
             self._run(self._calls)
+
+    def run_list(self, address: int) -> None:
+        """Run a list that holds its `words`."""
+        with self._lock:
+            runner()(address)
 
     def _run(self, calls: Sequence[Callable[[], Any]]) -> None:
         with self._lock:
@@ -86,7 +100,9 @@ class Program:
         numbers = {array.ctypes.data: number for number, array in enumerate(self._rows.arrays)}
         moving = last.stage.moving
         if any(one.memory.ctypes.data not in numbers for one in moving):
-            return None  # Rows differ in something else too, such as a table with an entry for each.
+            return (
+                None  # Rows differ in something else too, such as a table with an entry for each.
+            )
         self._shared = last.regions.shared
         self._prologue = self._linked(self._parts[:-1])
         return RowRoutine(
@@ -126,9 +142,10 @@ class Program:
     def _write_parts(self, max_threads: int) -> list[_Part]:
         cycles = [[step_cycles(plan, step) for step in plan.steps] for plan in self.plans]
         totals = [sum(own) * (x.chunks or 1) for x, own in zip(self._stages, cycles, strict=True)]
+        self.cycles = sum(totals)  # a rough cost
         has_chunks = any(stage.chunks for stage in self._stages)
         enough = _CHUNKED_CYCLES_FOR_THREADS if has_chunks else _GRAPH_CYCLES_FOR_THREADS
-        most = max_threads if sum(totals) >= enough else 1
+        most = max_threads if self.cycles >= enough else 1
         self._scratches: list[Scratch] = []
 
         def scratches(cost: float, limit: int) -> list[Scratch]:
@@ -170,7 +187,9 @@ class Program:
         words = lists[0]
         if len(lists) > 1:
             words = until_fault(ctypes.addressof(fault.words), [*map(keep, lists)])
-        run = functools.partial(runner(), keep(with_denormals(keep(words), flushed=True)))
+        words = with_denormals(keep(words), flushed=True)
+        run = _List(runner(), keep(words))
+        run.words = words
 
         def run_and_raise() -> None:
             run()

@@ -15,13 +15,13 @@ from trainer.accelerate.compiler.stages import Moving, Splitter, Stage, stage_nu
 from trainer.accelerate.graph import Graph, Value
 
 _WORTH_SPLITTING = 40_000  # processor cycles of a graph's matrix products
-_LEAST_SHARE_IN_CHUNKS = 0.8  # of those cycles
+_LEAST_SHARE_IN_CHUNKS = 0.7  # of those cycles
 _MOST_STAGES = 9
 # A chunk has the most rows whose values stay in the cache, unless that leaves threads without one.
 _MOST_ROWS, _LEAST_ROWS_OF_MANY, _MANY_CHUNKS = 256, 128, 8
-_LEAST_ROWS = 16
-# Each chunk has gradients of its own. Larger ones cost more to sum than chunks save.
-_MOST_TERMS = 40_000  # elements, for each hundred rows of a chunk
+_IMAGES, _IMAGE_CYCLES = 8, 200_000  # the rows of a chunk, if one row costs so much
+_MOST_CYCLES_OF_FEW = 3_000_000  # Above it, all threads sharing each step beat a few chunks.
+_MOST_TERMS_A_CYCLE = 0.5  # Each chunk has gradients of its own, which have to be summed.
 # Rows that stand alone are cut finer, since they go to different threads and processes for long.
 _MOST_LONE_ROWS, _LEAST_LONE_ROWS, _LONE_CYCLES = 64, 4, 200_000
 
@@ -46,12 +46,12 @@ def split(graph: Graph, outputs: Mapping[Value, np.ndarray], rows: Rows | None) 
     batch = [x for x in inputs if x.attributes["data"].ctypes.data in starts]
     if any(value.size % rows.count for value in batch):
         return unsplit
-    choose = _for_lone_rows if rows.stand_alone else _for_speed
-    return choose(graph, operations, outputs, batch, rows) or unsplit
+    if rows.stand_alone:
+        return _for_lone_rows(graph, operations, outputs, batch, rows) or unsplit
+    return _for_speed(operations, outputs, batch, rows) or unsplit
 
 
 def _for_speed(
-    graph: Graph,
     operations: Sequence[Value],
     outputs: Mapping[Value, np.ndarray],
     batch: Sequence[Value],
@@ -60,12 +60,13 @@ def _for_speed(
     """Stages whose chunks fit the cache, and which threads can share."""
     cycles = _cycles(operations)
     size = np.clip(rows.count // _MANY_CHUNKS, _LEAST_ROWS_OF_MANY, _MOST_ROWS)
-    chunks = _chunks(rows.count, size)
-    if cycles < _WORTH_SPLITTING or rows.count // chunks < _LEAST_ROWS:
+    chunks = _chunks(rows.count, _IMAGES if cycles > _IMAGE_CYCLES * rows.count else size)
+    most = _MOST_CYCLES_OF_FEW if chunks < _MANY_CHUNKS else math.inf
+    if chunks == 1 or not _WORTH_SPLITTING <= cycles <= most:
         return None
     cuts = Cuts(operations, batch, chunks, everything=False)
     terms = sum(value.size for value, cut in cuts.of.items() if cut.axis is None)
-    if terms > _MOST_TERMS * max(rows.count / chunks / 100, 1):
+    if terms * chunks > _MOST_TERMS_A_CYCLE * cycles:
         return None
     if _cycles(list(cuts.of)) < _LEAST_SHARE_IN_CHUNKS * cycles:
         return None

@@ -78,13 +78,15 @@ def _hold_back_outputs(
     free_from: dict[Value, int] = {}  # by input, the first stage that may overwrite it
     for value, number in numbers.items():
         for place, operand in enumerate(operands(value)):
-            if operand.base.op == "input":
-                # A chunk may overwrite its own rows, but nothing that another chunk reads.
-                keeps_to_its_rows = number % 2 and (
-                    value in outputs or cuts.lines_up(operand, cuts.of[value].operand_axes[place])
-                )
-                free = number + (number % 2 and not keeps_to_its_rows)
-                free_from[operand.base] = max(free_from.get(operand.base, 0), free)
+            # A chunk may overwrite its own rows, but nothing that another chunk reads.
+            is_shared = bool(number % 2) and not (
+                value in outputs or cuts.lines_up(operand, cuts.of[value].operand_axes[place])
+            )
+            read = operand.base
+            if is_shared and read in cuts.repeated:
+                read = read.inputs[0].base
+            if read.op == "input":
+                free_from[read] = max(free_from.get(read, 0), number + is_shared)
     has_moved = False
     for output, memory in outputs.items():
         for read, free in free_from.items():
@@ -159,6 +161,9 @@ class Splitter:
             whole = stage.graph.input(_stand_in(stage, self._memory_of(base), step, base.size))
         elif base.op == "constant":
             whole = stage.graph.constant(base.attributes["data"])
+        elif base in self._cuts.repeated:
+            source = self._operand(base.inputs[0], None, number)
+            whole = stage.graph.node(base.op, source, shape=base.shape)
         else:
             whole = stage.graph.input(self._memory_of(base))
         return whole.view(shape, view.strides, view.offset)
@@ -223,7 +228,12 @@ def _stand_in(stage: Stage, memory: np.ndarray, step: int, size: int) -> np.ndar
     """An array of `size` elements that is never touched, and stands for a chunk's memory."""
     wanted: Any = memory.ctypes.data, step, size, memory.dtype
     for known in stage.moving:
-        if (known.memory.ctypes.data, known.step, known.stand_in.size, known.memory.dtype) == wanted:
+        if (
+            known.memory.ctypes.data,
+            known.step,
+            known.stand_in.size,
+            known.memory.dtype,
+        ) == wanted:
             return known.stand_in
     stage.moving.append(Moving(np.empty(size, memory.dtype), memory, step))
     return stage.moving[-1].stand_in

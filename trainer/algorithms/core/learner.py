@@ -33,6 +33,7 @@ from trainer.config.setting_types import (
 )
 from trainer.envs.spec import EnvSpec
 from trainer.errors import ConfigError, RunError
+from trainer.experience.samplers import Batches
 from trainer.networks.base_optimizer import BaseOptimizer
 from trainer.networks.conventions import Conventions
 from trainer.networks.optimizer import Rule
@@ -43,7 +44,7 @@ from trainer.system.seeds import SAMPLING, derive_seed
 Metrics = dict[str, Any]  # by tag: tensors inside `update`, and numbers or arrays outside
 Sizes = Annotated[Sequence[Count], FIXED]  # the widths of a network's hidden layers
 
-_INFERENCE_ROWS = 512
+_INFERENCE_ROWS, _SHORT_INFERENCE_ROWS, _SHORT_ROW_BYTES = 512, 2048, 128
 OPTIMIZER_SETTINGS = ("optimizer_class", "optimizer_kwargs")
 
 
@@ -159,6 +160,18 @@ class Learner(nn.Module):
         """One gradient step, with no `.item()` and no branch on a tensor's value."""
         raise NotImplementedError
 
+    def update_each(self, batches: Iterable[Any], until: str | None = None) -> bool:
+        """Call `update` on each batch. Stop, and return True, once its result `until` is true.
+
+        It is that plain loop, but for `minibatches` it runs in machine code where it can.
+        """
+        for batch in batches:
+            if self.update(batch).get(until or ""):
+                return True
+            if isinstance(batches, Batches) and self._update_alike(batches, until):
+                return True
+        return False
+
     def make_optimizer(
         self,
         parameters: Iterable[nn.Parameter],
@@ -195,7 +208,10 @@ class Learner(nn.Module):
         if method not in self._inferences:
             self._inferences[method] = self._capture(torch.no_grad()(method), method.__name__)
         count = len(leaves(data)[0])
-        size = min(_INFERENCE_ROWS, 1 << (count - 1).bit_length())  # so that few graphs serve
+        arrays = (leaf for leaf in leaves(data) if isinstance(leaf, np.ndarray | Tensor))
+        are_short = sum(leaf.nbytes for leaf in arrays) <= _SHORT_ROW_BYTES * count
+        most = _SHORT_INFERENCE_ROWS if are_short else _INFERENCE_ROWS
+        size = min(most, 1 << (count - 1).bit_length())  # so that few graphs serve
         parts = []
         for start in range(0, count, size):
             rows: slice | np.ndarray = slice(start, start + size)
@@ -325,7 +341,7 @@ class Learner(nn.Module):
     def _counted_update(self, *args: Any, **kwargs: Any) -> Metrics:
         clock = self.setup.clock
         means = self.setup.means
-        self._untrained.before_update(clock.epoch)
+        self._untrained.before_update(clock.epoch, self._update.replays)
         metrics = self._update(*args, **kwargs)
         clock.gradient_steps += 1
         if metrics is None:
@@ -341,6 +357,40 @@ class Learner(nn.Module):
                 raise RunError(_not_finite(tag, value, clock))
             means.add(tag, value)
         return metrics
+
+    def _update_alike(self, batches: Batches, until: str | None) -> bool:
+        """Repeat the latest update on the batches like its own, as far as that needs no Python."""
+        if not batches.alike or self.update != self._counted_update:
+            return False
+        variant = self._update.replayable()
+        if variant is None or variant.loop is None or not variant.loop.can_stop_at(until):
+            return False
+        while calls := min(batches.alike, variant.loop.most_calls, variant.unchecked_calls):
+            data = [leaf for leaf in leaves(batches.take(calls)) if isinstance(leaf, np.ndarray)]
+            made, results = variant.loop(data, calls, until)
+            self._update.count(variant, made)
+            self._untrained.count(made)
+            self._log_updates(made, results)
+            if until in results and results[until][-1]:
+                return True
+        return False
+
+    def _log_updates(self, count: int, results: dict[str, np.ndarray]) -> None:
+        """Count and log several updates, given what they returned as [update, ...]."""
+        clock = self.setup.clock
+        numbers = {
+            tag: values.ravel()
+            for tag, values in results.items()
+            if _is_one_number(values[0]) and (tag != "td_error" or values.ndim == 1)
+        }
+        table = np.array(list(numbers.values()), float).reshape(len(numbers), count)
+        if not np.isfinite(table).all():
+            update, row = np.argwhere(~np.isfinite(table.T))[0].tolist()
+            clock.gradient_steps += update + 1
+            raise RunError(_not_finite(list(numbers)[row], table[row, update], clock))
+        clock.gradient_steps += count
+        for tag, values in zip(numbers, table, strict=True):
+            self.setup.means.add_all(tag, values)
 
 
 def _is_one_number(value: Any) -> bool:

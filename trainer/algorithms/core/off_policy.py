@@ -13,7 +13,7 @@ from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Re
 from trainer.envs.differences import FROM_DATA
 from trainer.experience.batches import Batch
 from trainer.experience.ring import Experience
-from trainer.experience.samplers import Uniform
+from trainer.experience.samplers import Batches, Uniform
 from trainer.experience.storage import is_large
 from trainer.networks.actions import MAX_JOINT_ACTIONS, is_continuous, is_enumerable
 from trainer.networks.layers import Activation
@@ -89,7 +89,12 @@ class OffPolicy(Algorithm):
         return self.make_ring(steps, "buffer_size", on_disk=self.storage == "disk" or too_large)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
-        for _ in range(self._updates_due(clock)):
+        due = self._updates_due(clock)
+        if due > 1 and self._only_updates(experience):
+            size, sample = self.batch_size, self.replay.sample
+            self.update_each(Batches(lambda _, count: sample(experience, count * size), due, due))
+            return None
+        for _ in range(due):
             batch = self.replay.sample(experience, self.batch_size, clock.progress)
             errors = self.learn_from(batch, clock).get("td_error")
             if errors is not None:
@@ -130,6 +135,11 @@ class OffPolicy(Algorithm):
         self.refuse(
             f"needs {' or '.join(kinds)}, and {source} has {spec.action_space}. Use {others}"
         )
+
+    def _only_updates(self, experience: Experience) -> bool:
+        """Whether nothing happens between updates, so that their batches can be drawn together."""
+        is_plain = getattr(self.learn_from, "__func__", None) is OffPolicy.learn_from
+        return is_plain and type(self.replay) is Uniform and not experience.any_skipped
 
     def _make_sampler(self) -> Uniform:
         sampler = self.sampler or Uniform

@@ -154,15 +154,19 @@ class OnPolicy(Algorithm):
     ) -> Iterator[Samples]:
         """One pass of batches, in random order. With a `length`, they hold whole sequences."""
         if not len(rows):
-            return
+            return iter(())
         samples = self._on_device(samples)
         if length is None:
-            yield from map(samples.take, shuffled(rows, size, self.rng))
-            return
+            return shuffled(rows, size, self.rng, samples.take)
+        return self._sequences(samples, rows, size, length)
+
+    def _sequences(
+        self, samples: Samples, rows: np.ndarray, size: int, length: int
+    ) -> Iterator[Samples]:
         by_time = np.arange(len(rows)).reshape(-1, length, self.n_envs)
         grid = by_time.swapaxes(0, 1).reshape(length, -1)  # [step, sequence]
-        for chosen in shuffled(np.arange(grid.shape[1]), max(size // length, 1), self.rng):
-            steps = grid[:, chosen].ravel()
+        sequences, each = np.arange(grid.shape[1]), max(size // length, 1)
+        for steps in shuffled(sequences, each, self.rng, lambda chosen: grid[:, chosen].ravel()):
             real = (rows[steps] == steps).nonzero()[0]
             if len(real):
                 wanted = np.resize(real, len(steps))

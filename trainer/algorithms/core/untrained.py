@@ -11,7 +11,7 @@ _LONGEST_WAIT = 4096  # updates between two reviews
 
 
 class UntrainedWatch:
-    """Reviews a learner's parameters at each new epoch, and now and then in between.
+    """Reviews a learner's parameters now and then, and once an epoch if any may have changed.
 
     A suspect is a parameter that requires a gradient and has no optimiser. It is named once a loss
     has depended on it, unless its value has changed, which shows that the user moves it by hand.
@@ -25,12 +25,23 @@ class UntrainedWatch:
         self._epoch = -1
         self._wait = 1  # updates from the last review to the next
         self._left = 0
+        self._updates = 0
+        self._not_replayed = 0  # of those, at the last review
 
-    def before_update(self, epoch: int) -> None:
+    def before_update(self, epoch: int, replays: int) -> None:
+        """`replays` counts the updates so far that were replayed, and so found nothing changed."""
         self._left -= 1
-        if self._left <= 0 or epoch != self._epoch:
+        may_have_changed = self._updates - replays != self._not_replayed or self._suspects
+        if self._left <= 0 or (epoch != self._epoch and may_have_changed):
             self._epoch = epoch
+            self._not_replayed = self._updates - replays
             self._review()
+        self._updates += 1
+
+    def count(self, replayed: int) -> None:
+        """Take note of updates that were replayed without `before_update`."""
+        self._left -= replayed
+        self._updates += replayed
 
     def _review(self) -> None:
         objects = Inventory(self._learner, LONGEST_SEARCHED).objects

@@ -63,7 +63,9 @@ class CompiledShare:
         self._numbers = {k: np.full(len(envs), math.nan) for k in ports if k.startswith(LAST_INFO)}
         arrays: Arrays = self._own | self._numbers
         self._share = share = Share(policy, envs, arrays)
-        self._ports = program.port_table({k: x[rows] for k, x in other_ports.items()} | arrays, envs)
+        self._ports = program.port_table(
+            {k: x[rows] for k, x in other_ports.items()} | arrays, envs
+        )
         self._job = np.zeros(runtime.JOB_WORDS, np.int64)
         self._result = np.zeros(17, np.int64)[8:9]  # in a line of the cache of its own
         self._ends = np.zeros(2, np.int64)
