@@ -147,16 +147,16 @@ class Experience:
             for time in range(count):
                 self.add(steps.action[time], steps.at(time))
             return
-        rows = np.arange(self.time, self.time + count + 1) % self._rows
-        now, following = rows[:-1], rows[1:]
         given = steps._asdict() | {name: steps.info[key] for key, name in self._from_info.items()}
-        for name in ("action", "reward", *_FLAGS, *self._from_info.values()):
-            self._columns[name][now] = given[name]
-        for name in self._plain:
-            self._columns[name][following] = steps.obs[name]
-        self._finals.clear_rows(now)
+        for rows, part in self._spans(self.time, count):
+            for name in ("action", "reward", *_FLAGS, *self._from_info.values()):
+                self._columns[name][rows] = given[name][part]
+            self._finals.clear_rows(rows)
+            np.frombuffer(self._has_flags, bool)[rows] = True
+        for rows, part in self._spans(self.time + 1, count):
+            for name in self._plain:
+                self._columns[name][rows] = steps.obs[name][part]
         self._finals.put_many((self.end + steps.ends) % self._size, steps.final_obs)
-        np.frombuffer(self._has_flags, bool)[now] = True
         self.time += count
 
     def fill(self, pieces: Iterable[Transitions], count: int) -> None:
@@ -221,27 +221,33 @@ class Experience:
 
     def latest(self, steps: int) -> Rollout:
         """The last `steps` vector steps, or as many as it holds."""
-        indices = np.arange(max(self.end - steps * self.n_envs, self.start), self.end)
-        places = indices % self._size
+        count = min(steps, self.time, self.steps)
+        first = (self.time - count) * self.n_envs
+        spans = self._spans(self.time - count, count)
 
         def by_time(name: str) -> np.ndarray:
-            return self._read(name, places).reshape(-1, self.n_envs)
+            return np.concatenate([self._columns[name][rows] for rows, _ in spans])
+
+        def flat(name: str) -> np.ndarray:
+            if name in self._stacks:
+                return self.column(name, np.arange(first, self.end))
+            return by_time(name).reshape(count * self.n_envs, *self._flat[name].shape[1:])
 
         truncated = by_time("truncated")
         is_edge = truncated.copy()
         is_edge[-1] = True
         edges = is_edge.ravel().nonzero()[0]
         return Rollout(
-            obs=self._obs_at(places),
-            action=self._read("action", places),
+            obs={name: flat(name) for name in self._finals.pool},
+            action=flat("action"),
             reward=self.scaled(by_time("reward")),
             terminated=by_time("terminated"),
             truncated=truncated,
             skipped=by_time("skipped"),
             edges=edges,
-            edge_obs=self.next_obs(indices[edges]),
-            info=self._read_each(self._info_columns, places) or NO_INFO,
-            extras=self._read_each(self._extra_columns, places) or NO_EXTRAS,
+            edge_obs=self.next_obs(first + edges),
+            info={key: flat(name) for key, name in self._info_columns.items()} or NO_INFO,
+            extras={key: flat(name) for key, name in self._extra_columns.items()} or NO_EXTRAS,
         )
 
     def batch(
@@ -331,6 +337,15 @@ class Experience:
 
     def _sparse(self) -> list[SparseRows]:
         return [self._finals, *(stacks.whole for stacks in self._stacks.values())]
+
+    def _spans(self, time: int, count: int) -> list[tuple[slice, slice]]:
+        """The rows of so many steps from `time` on, with the steps that each run of rows holds."""
+        row = time % self._rows
+        fitting = min(count, self._rows - row)
+        spans = [(slice(row, row + fitting), slice(fitting))]
+        if fitting < count:
+            spans.append((slice(count - fitting), slice(fitting, count)))
+        return spans
 
     def _places(self, first: int, last: int) -> np.ndarray:
         return np.arange(first * self.n_envs, (last + 1) * self.n_envs) % self._size

@@ -38,11 +38,10 @@ class SparseRows:
         for name, pool in self.pool.items():
             pool[entries] = values[name]
 
-    def clear_rows(self, rows: np.ndarray) -> None:
-        by_row = self.entries.reshape(-1, self._n_envs)
-        entries = by_row[rows]
+    def clear_rows(self, rows: slice) -> None:
+        entries = self.entries.reshape(-1, self._n_envs)[rows]
         self._free += entries[entries != 0].tolist()
-        by_row[rows] = 0
+        entries.fill(0)
 
     def clear_row(self, row: int) -> None:
         entries = self.entries[row * self._n_envs : (row + 1) * self._n_envs]

@@ -45,7 +45,9 @@ def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 def random_choice(logits: Tensor) -> Tensor:
     """An index drawn from the softmax of the last axis, by the Gumbel-max trick."""
-    return (logits - torch.empty_like(logits).exponential_().log()).argmax(-1)
+    # Torch draws uniform numbers five times as fast as exponential ones. A 0 must stay finite.
+    uniform = torch.rand_like(logits).clamp(min=1e-20)
+    return (logits - (-uniform.log()).log()).argmax(-1)
 
 
 class Categorical:

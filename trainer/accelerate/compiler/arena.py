@@ -40,8 +40,8 @@ class Arena:
 
 
 def aligned_bytes(size: int) -> np.ndarray:
-    """Zeros that start at a line of the cache."""
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    """Zeros in lines of the cache that hold nothing else."""
+    raw = np.zeros(size + 2 * _ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size]
 
 

@@ -79,6 +79,16 @@ def step_jobs(
     return value.attributes["call"].bind([*map(torch.from_numpy, operands)], results)
 
 
+def one_job(plan: Plan, scratch: Scratch) -> Job:
+    """All the steps for a single thread. None of them may be a check, or a call in torch."""
+    job: Job = []
+    for step in plan.steps:
+        jobs = step_jobs(plan, step, [scratch], Fault())
+        assert isinstance(jobs, list)
+        job += jobs[0]
+    return job
+
+
 class Regions(NamedTuple):
     """The memory that one chunk of a stage addresses."""
 
@@ -103,11 +113,7 @@ class ChunkedJobs:
             if data is not None and not any(np.may_share_memory(data, x) for x in moving):
                 given[value.op].append(data)
         self.regions = Regions(moving, given["input"], given["constant"], self._working(0))
-        job: Job = []
-        for step in plan.steps:
-            jobs = step_jobs(plan, step, scratches[:1], Fault())
-            assert isinstance(jobs, list)
-            job += jobs[0]
+        job = one_job(plan, scratches[0])
         self.kernels = [task.kernel for task in job]
         self.routine = Routine(job, [array for kind in self.regions for array in kind])
 

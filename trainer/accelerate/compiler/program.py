@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.accelerate.compiler import jit
-from trainer.accelerate.compiler.jobs import ChunkedJobs, Fault, step_cycles, step_jobs
+from trainer.accelerate.compiler.jobs import ChunkedJobs, Fault, one_job, step_cycles, step_jobs
 from trainer.accelerate.compiler.listing import listing
 from trainer.accelerate.compiler.matrices import Scratch
 from trainer.accelerate.compiler.passes import planned
@@ -26,12 +27,12 @@ from trainer.accelerate.torch_fallback import TorchCall
 # for a large step. Chunks pay sooner, since threads meet once for many steps. Each further thread
 # is handed its work after the last, so their number grows as the root of the work.
 _GRAPH_CYCLES_FOR_THREADS = 500_000
-_CHUNKED_CYCLES_FOR_THREADS = 50_000
+_SPLIT_CYCLES_FOR_THREADS = 50_000
 _CYCLES_OF_A_HANDOVER = 2_000
 
 
 class _Part(NamedTuple):
-    """Work after which all threads meet: a step, or a stage in chunks."""
+    """Work after which all threads meet: a step, a stage in chunks, or two branches."""
 
     work: list[Job] | ChunkedJobs | Callable[[], Any]
     is_check: bool = False
@@ -126,6 +127,7 @@ class Program:
         texts = []
         for number, (stage, plan) in enumerate(zip(self._stages, self.plans, strict=True)):
             how = f"for each of {stage.chunks} chunks of rows" if stage.chunks else "once"
+            how += ", as a branch" * stage.is_branch
             texts.append(f"stage {number}, {how}\n{listing(plan)}")
         return "\n".join(texts)
 
@@ -143,8 +145,8 @@ class Program:
         cycles = [[step_cycles(plan, step) for step in plan.steps] for plan in self.plans]
         totals = [sum(own) * (x.chunks or 1) for x, own in zip(self._stages, cycles, strict=True)]
         self.cycles = sum(totals)  # a rough cost
-        has_chunks = any(stage.chunks for stage in self._stages)
-        enough = _CHUNKED_CYCLES_FOR_THREADS if has_chunks else _GRAPH_CYCLES_FOR_THREADS
+        is_split = any(stage.chunks or stage.is_branch for stage in self._stages)
+        enough = _SPLIT_CYCLES_FOR_THREADS if is_split else _GRAPH_CYCLES_FOR_THREADS
         most = max_threads if self.cycles >= enough else 1
         self._scratches: list[Scratch] = []
 
@@ -154,15 +156,20 @@ class Program:
             return self._scratches[:count]
 
         parts = []
+        branches: list[Job] = []
         for stage, plan, own, total in zip(self._stages, self.plans, cycles, totals, strict=True):
             if stage.chunks:
                 chunked = ChunkedJobs(stage, plan, scratches(total, min(most, stage.chunks)))
                 self._temporaries += chunked.temporaries[1:]
                 parts.append(_Part(chunked))
-                continue
-            for step, cost in zip(plan.steps, own, strict=True):
-                work = step_jobs(plan, step, scratches(cost, most), self._fault)
-                parts.append(_Part(work, is_check=step.values[0].op == "Check"))
+            elif stage.is_branch:
+                branches.append(one_job(plan, scratches(math.inf, min(most, 2))[-len(branches)]))
+                if len(branches) == 2:
+                    parts.append(_Part(branches if most > 1 else [branches[0] + branches[1]]))
+            else:
+                for step, cost in zip(plan.steps, own, strict=True):
+                    work = step_jobs(plan, step, scratches(cost, most), self._fault)
+                    parts.append(_Part(work, is_check=step.values[0].op == "Check"))
         jit.addresses(kernel for part in parts for kernel in _kernels(part))  # all at once
         return parts
 

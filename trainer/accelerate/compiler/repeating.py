@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trainer.accelerate.compiler.arena import aligned_bytes
 from trainer.accelerate.compiler.ir import Kernel
 from trainer.accelerate.compiler.tasks import Task
 from trainer.accelerate.compiler.threads import run_address
@@ -98,8 +99,7 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        # The padding keeps another thread's counter out of their line of the cache.
-        self._words = np.zeros(19, np.int64)[8:11]
+        self._words = aligned_bytes(24).view(np.int64)
         self._turn, self._end, self.halt = (self._words[n : n + 1] for n in range(3))
 
     @property

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.accelerate.compiler.branches import branch_numbers
 from trainer.accelerate.compiler.cuts import Cuts, computed
 from trainer.accelerate.compiler.matrices import product_cycles
 from trainer.accelerate.compiler.stages import Moving, Splitter, Stage, stage_numbers
@@ -64,6 +65,8 @@ def _for_speed(
     most = _MOST_CYCLES_OF_FEW if chunks < _MANY_CHUNKS else math.inf
     if chunks == 1 or not _WORTH_SPLITTING <= cycles <= most:
         return None
+    if chunks == 2 and (branches := branch_numbers(operations, outputs)):
+        return Splitter(operations, outputs, Cuts([], [], 1, everything=True), branches).stages
     cuts = Cuts(operations, batch, chunks, everything=False)
     terms = sum(value.size for value, cut in cuts.of.items() if cut.axis is None)
     if terms * chunks > _MOST_TERMS_A_CYCLE * cycles:

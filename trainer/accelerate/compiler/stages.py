@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.accelerate.compiler.arena import aligned_bytes
+from trainer.accelerate.compiler.branches import AFTER, FIRST, SECOND
 from trainer.accelerate.compiler.cuts import Cuts, divided, operands
 from trainer.accelerate.graph import Graph, Value
 
@@ -32,6 +33,7 @@ class Stage:
     outputs: dict[Value, np.ndarray] = dataclasses.field(default_factory=dict)
     chunks: int | None = None
     moving: list[Moving] = dataclasses.field(default_factory=list)
+    is_branch: bool = False  # It may run beside a neighbour that is one too.
 
 
 def stage_numbers(
@@ -100,7 +102,10 @@ def _hold_back_outputs(
 
 
 class Splitter:
-    """Writes a graph's operations anew, each into the graph of its stage."""
+    """Writes a graph's operations anew, each into the graph of its stage.
+
+    `numbers` are those of `stage_numbers`, or if nothing is cut, of `branch_numbers`.
+    """
 
     def __init__(
         self,
@@ -112,6 +117,8 @@ class Splitter:
         self._cuts, self._numbers, self._chunks = cuts, numbers, cuts.chunks
         count = max(numbers.values()) + 1
         self._stages = [Stage(chunks=cuts.chunks if n % 2 else None) for n in range(count)]
+        if not cuts.of:
+            self._stages = [Stage(is_branch=number in (FIRST, SECOND)) for number in range(count)]
         self._made: dict[tuple[Value, int], Value] = {}  # by the original, and a stage
         self._in_chunks: dict[Value, np.ndarray] = {}  # as [chunk, ...]
         self._whole: dict[Value, np.ndarray] = {}
@@ -121,7 +128,8 @@ class Splitter:
                 stored = self._in_chunks if source.base in cuts.of else self._whole
                 stored[source.base] = memory.reshape(-1)
         for value in operations:
-            self._made[value, numbers[value]] = self._rewritten(value, numbers[value])
+            if not self._is_assembled_in_place(value):
+                self._made[value, numbers[value]] = self._rewritten(value, numbers[value])
         for output, memory in outputs.items():
             source, number = output.inputs[0], numbers[output]
             self._store(self._operand(source, cuts.axis(source), number), memory, number)
@@ -129,6 +137,19 @@ class Splitter:
     @property
     def stages(self) -> list[Stage]:
         return [stage for stage in self._stages if stage.graph.needed(list(stage.outputs))]
+
+    def _is_assembled_in_place(self, value: Value) -> bool:
+        """Have branches write their parts of a vector, such as the gradient, straight into it."""
+        if value.op != "Concat" or value.attributes["axis"] or self._numbers[value] != AFTER:
+            return False
+        numbers = [self._numbers.get(part.base, AFTER) for part in operands(value)]
+        if self._cuts.of or AFTER in numbers or value in self._whole:
+            return False
+        memory = self._whole[value] = _new_array(value.size, value.dtype)
+        for part, number in zip(operands(value), numbers, strict=True):
+            self._store(self._operand(part, None, number), memory[: part.size], number)
+            memory = memory[part.size :]
+        return True
 
     def _rewritten(self, value: Value, number: int) -> Value:
         graph, cut = self._stages[number].graph, self._cuts.of.get(value)

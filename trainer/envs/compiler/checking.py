@@ -38,11 +38,17 @@ class Schedule:
         """Whether the first steps, each of which is checked, are over."""
         return self.checked_steps >= FIRST_STEPS
 
-    def begin_stretch(self) -> bool:
-        """Choose an environment to watch throughout, and say whether its end is to be checked."""
-        if self.watched < 0:
+    def begin_stretch(self, steps: int) -> int | None:
+        """Choose for so many steps at once. Returns the environment whose end to halt at, if any.
+
+        A step that falls due among them is checked at their end.
+        """
+        wants_an_end = self.steps >= self._end_due
+        if not wants_an_end and self.steps + steps < self._step_due:
+            self.watched = -1
+        elif self.watched < 0:
             self.watched = self.checked_steps % self._n_envs
-        return self.steps >= self._end_due
+        return self.watched if wants_an_end else None
 
     def note_check(self, has_ended: bool) -> None:
         self.checked_steps += 1

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from trainer.accelerate.compiler.arena import aligned_bytes
 from trainer.accelerate.compiler.repeating import kernel_of
 from trainer.accelerate.compiler.tasks import Lists, Task, shares
 from trainer.accelerate.compiler.threads import helpers, run_address, runner, with_denormals
@@ -58,7 +59,8 @@ class CompiledShare:
         self._program = program
         rows = slice(envs.start, envs.stop)
         self._whole = {name: array[rows] for name, array in whole.arrays.items()}
-        self._own = Buffers(whole.spec, len(envs), list(whole.info)).arrays
+        sizes = whole.spec, len(envs), list(whole.info)
+        self._own = Buffers(*sizes, memory=aligned_bytes(Buffers.size(*sizes))).arrays
         ports = program.module.found.ports
         self._numbers = {k: np.full(len(envs), math.nan) for k in ports if k.startswith(LAST_INFO)}
         arrays: Arrays = self._own | self._numbers
@@ -67,7 +69,7 @@ class CompiledShare:
             {k: x[rows] for k, x in other_ports.items()} | arrays, envs
         )
         self._job = np.zeros(runtime.JOB_WORDS, np.int64)
-        self._result = np.zeros(17, np.int64)[8:9]  # in a line of the cache of its own
+        self._result = aligned_bytes(8).view(np.int64)
         self._ends = np.zeros(2, np.int64)
 
         lists, turns = share.lists, share.turns

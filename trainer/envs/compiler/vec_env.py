@@ -93,8 +93,7 @@ class CompiledVecEnv(DummyVecEnv):
     def act(self, stretch: Stretch) -> None:
         schedule = self.schedule
         stretch.divide(thread_shares(stretch.policy), self._buffers.arrays)
-        checks_an_end = schedule.begin_stretch()
-        halts_for = schedule.watched if checks_an_end else None
+        halts_for = schedule.begin_stretch(stretch.steps)
         first_step = schedule.steps
         while behind := stretch.behind():
             shares = self._shares_for(stretch.policy)
@@ -113,6 +112,7 @@ class CompiledVecEnv(DummyVecEnv):
                         halts_for = None
             if any(shares[number].result >= runtime.CROWDED for number in behind):
                 self._to_python(range(self.n_envs))
+        schedule.steps = first_step + stretch.steps
         schedule.advance()
         self.program.watch(schedule.watched)
 

@@ -22,7 +22,7 @@ class Buffers:
         spec: EnvSpec,
         n_envs: int,
         info_keys: Sequence[str] = (),
-        memory: mmap.mmap | None = None,
+        memory: mmap.mmap | np.ndarray | None = None,
     ) -> None:
         self.spec = spec
         size = self.size(spec, n_envs, info_keys)
