@@ -43,7 +43,7 @@ def test_without_replacement_repeats_nothing_within_a_pass(stored):
 @pytest.mark.parametrize("count", range(1, 20))
 @pytest.mark.parametrize("size", [1, 2, 6])
 def test_minibatches_cover_every_row_and_leave_none_alone(count, size):
-    batches = list(shuffled(np.arange(count), size, np.random.default_rng(0)))
+    batches = list(shuffled(np.arange(count), size, np.random.default_rng(0), np.copy))
     assert sorted(np.concatenate(batches)) == list(range(count))
     assert all(min(2, size, count) <= len(batch) <= size + 1 for batch in batches)
 

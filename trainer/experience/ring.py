@@ -1,7 +1,7 @@
 """One [time, env] ring behind rollouts, replay and datasets."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,14 +90,15 @@ class Experience:
         sized = {k: ((self._rows, n_envs, *shape), dtype) for k, (shape, dtype) in layout.items()}
         self._columns = allocate(sized, folder)
         self._flat = {k: x.reshape(self._size, *x.shape[2:]) for k, x in self._columns.items()}
-        self.terminated = self._columns["terminated"]
-        self.truncated = self._columns["truncated"]
+        self._terminated = self._columns["terminated"]
+        self._truncated = self._columns["truncated"]
         self._stacks = {
             k: FrameStacks(self._columns[k], observations[k][0][0], folder) for k in stacked
         }
         self._plain = [name for name in observations if name not in stacked]
         self._finals = SparseRows(observations, self._rows, n_envs, folder)
         self._has_flags = bytearray(self._rows)
+        self._add_expected: Callable[[], object] | None = None
 
     @property
     def start(self) -> int:
@@ -113,6 +114,18 @@ class Experience:
     def collected(self) -> int:
         """Environment steps so far, which a dataset's rows are not."""
         return (self.time - self.given) * self.n_envs
+
+    @property
+    def terminated(self) -> np.ndarray:
+        """The flag of each step, as [row, env]."""
+        self.settle()
+        return self._terminated
+
+    @property
+    def truncated(self) -> np.ndarray:
+        """The flag of each step, as [row, env]."""
+        self.settle()
+        return self._truncated
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -140,10 +153,26 @@ class Experience:
         self.time += 1
         self._write_obs(self.time % self._rows, step.obs)
 
+    def expect(self, add: Callable[[], object]) -> None:
+        """Count a vector step that is still being taken, and skips no environment.
+
+        `add()` waits for it and stores it. That is done as soon as anything reads the step.
+        """
+        self._add_expected = add
+        self.time += 1
+
+    def settle(self) -> None:
+        """Store the step that is expected, if there is one."""
+        if add := self._add_expected:
+            self._add_expected = None
+            self.time -= 1
+            add()
+
     def add_steps(self, steps: Steps) -> None:
         """Store several vector steps, as `add` would one by one."""
         count = len(steps.reward)
-        if self._stacks or count > self.steps or steps.skipped.any():
+        has_own_add = type(self).add is not Experience.add
+        if has_own_add or self._stacks or count > self.steps or steps.skipped.any():
             for time in range(count):
                 self.add(steps.action[time], steps.at(time))
             return
@@ -180,7 +209,7 @@ class Experience:
             self._finals.put_many(places[ends], {k: x[ends] for k, x in piece.next_obs.items()})
         env, time = np.divmod(np.arange(count, steps * self.n_envs), steps)  # the places left over
         self._columns["skipped"][time, env] = True
-        self.terminated[time, env] = True
+        self._terminated[time, env] = True
         self._has_flags[:steps] = b"\1" * steps
         self.time = self.given = steps
         self.any_skipped = bool(self.flags("skipped").any())
@@ -196,22 +225,27 @@ class Experience:
 
     def flags(self, name: str) -> np.ndarray:
         """'terminated', 'truncated' or 'skipped' by index, in a ring that has not yet wrapped."""
+        self.settle()
         return self._flat[name][: self.end]
 
     def add_to_rewards(self, bonus: np.ndarray) -> None:
         """Add a [time, env] bonus to the rewards of the latest steps."""
+        self.settle()
         self._columns["reward"][np.arange(self.time - len(bonus), self.time) % self._rows] += bonus
 
     def column(self, name: str, indices: np.ndarray) -> np.ndarray:
         """An observation leaf, 'action', 'reward' (unscaled) or a flag, at these indices."""
+        self.settle()
         return self._read(name, indices % self._size)
 
     def obs(self, indices: np.ndarray) -> Obs:
         """The observations that these transitions began with."""
+        self.settle()
         return self._obs_at(indices % self._size)
 
     def next_obs(self, indices: np.ndarray) -> Obs:
         """The observations that they led to, which at an episode's end is its final one."""
+        self.settle()
         return self._obs_after(indices % self._size, (indices + self.n_envs) % self._size)
 
     def scaled(self, reward: np.ndarray) -> np.ndarray:
@@ -221,6 +255,7 @@ class Experience:
 
     def latest(self, steps: int) -> Rollout:
         """The last `steps` vector steps, or as many as it holds."""
+        self.settle()
         count = min(steps, self.time, self.steps)
         first = (self.time - count) * self.n_envs
         spans = self._spans(self.time - count, count)
@@ -254,6 +289,8 @@ class Experience:
         self, indices: np.ndarray, gamma: float, steps: int = 1, weight: np.ndarray | None = None
     ) -> Batch[np.ndarray]:
         """The transitions at these indices, each followed for up to `steps` steps."""
+        if self._add_expected and indices.max(initial=0) >= self.end - steps * self.n_envs:
+            self.settle()
         reward, discount, ones, first, last, following = self._follow(
             "reward", indices, steps, gamma, self.reward_scale, self.reward_limit
         )
@@ -322,7 +359,7 @@ class Experience:
         self, name: str, indices: np.ndarray, steps: int, gamma: float, scale: float, limit: float
     ) -> tuple[np.ndarray, ...]:
         """`n_step_returns` of a column."""
-        column, terminated, truncated = self._columns[name], self.terminated, self.truncated
+        column, terminated, truncated = self._columns[name], self._terminated, self._truncated
         return n_step_returns(
             indices, self.end, column, terminated, truncated, steps, gamma, scale, limit
         )
@@ -359,8 +396,8 @@ class Experience:
     def _write_ends(self, row: int, step: Step) -> None:
         """Store the flags and final observations of a step that has any."""
         self._has_flags[row] = True
-        self.terminated[row] = step.terminated
-        self.truncated[row] = step.truncated
+        self._terminated[row] = step.terminated
+        self._truncated[row] = step.truncated
         places = [row * self.n_envs + env for env in step.ended]
         self._finals.put(places, step.final_obs, step.ended)
         if skipped := list(step.skipped):
@@ -368,15 +405,15 @@ class Experience:
             self.any_skipped = True
             self._columns["skipped"][row, skipped] = True
             self._columns["reward"][row, skipped] = 0
-            self.terminated[row, skipped] = True
+            self._terminated[row, skipped] = True
 
     def _truncate(self, envs: Sequence[int]) -> None:
         """End these environments' episodes at the current observation."""
         row = (self.time - 1) % self._rows
-        running = [e for e in envs if not (self.terminated[row, e] or self.truncated[row, e])]
+        running = [e for e in envs if not (self._terminated[row, e] or self._truncated[row, e])]
         if self.time and running:
             self._has_flags[row] = True
-            self.truncated[row, running] = True
+            self._truncated[row, running] = True
             finals = self.obs(self.end + np.array(running))
             places = [row * self.n_envs + env for env in running]
             self._finals.put(places, finals, range(len(running)))

@@ -10,15 +10,15 @@ from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.generators import DRAWING
 from trainer.envs.spec import MASK, Obs
 from trainer.envs.vector.stretch import CHOICE, PACKED, STATE
-from trainer.networks.heads import DeterministicHead, Head, State
+from trainer.networks.heads import DeterministicHead, Head
 from trainer.networks.policy import Policy
 
 
-def _has_simple_state(head: Head, state: State) -> bool:
+def has_simple_state(head: Head) -> bool:
     """Whether episodes begin with a state of zeros, which only acting changes."""
     kind = type(head)
     begins_at_zero = kind.initial_state in (Head.initial_state, DeterministicHead.initial_state)
-    return not state or (begins_at_zero and kind.refresh is Head.refresh)
+    return begins_at_zero and kind.refresh is Head.refresh
 
 
 class Actor:
@@ -59,7 +59,7 @@ class Actor:
         self._on_cpu = self._action.is_cpu
         self.state = policy.initial_state(n)
         self.arrays: dict[str, np.ndarray] = {}  # all of a portable actor's, each [env, ...]
-        if portable and self._on_cpu and _has_simple_state(policy.head, self.state):
+        if portable and self._on_cpu and has_simple_state(policy.head):
             self.arrays = {f"obs/{name}": array for name, array in self._obs_arrays.items()}
             self.arrays |= {STATE + name: tensor.numpy() for name, tensor in self.state.items()}
             self.arrays |= {CHOICE: self.action, PACKED: self._packed_array}

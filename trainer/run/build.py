@@ -22,14 +22,16 @@ from trainer.envs.differences import spec_differences
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import VecEnv
 from trainer.errors import ConfigError
+from trainer.experience.ring import Experience
 from trainer.networks.encoders import DefaultEncoder, Features
 from trainer.networks.policy import Policy
 from trainer.run import environments, generators, hardware, sizes
+from trainer.run.actor import has_simple_state
 from trainer.run.agent import Agent
 from trainer.run.bonus import make_bonus
 from trainer.run.callbacks import Callbacks
 from trainer.run.camera import Camera
-from trainer.run.cycle import Cycle, OfflineCycle, OnlineCycle
+from trainer.run.cycle import Cycle, OfflineCycle, OnlineCycle, PipelinedCycle
 from trainer.run.evaluators import (
     EpisodeEvaluator,
     Evaluator,
@@ -241,12 +243,20 @@ def _online_cycle(
         recorder = MinariRecorder(settings, envs.spec, factory, agent.algorithm.setup.folder)
     resources.callback(recorder.close)
     if not settings.async_mode:
-        return OnlineCycle(agent, envs, obs, recorder, settings.restore_envs)
+        kind = PipelinedCycle if _can_learn_during_a_step(agent) else OnlineCycle
+        return kind(agent, envs, obs, recorder, settings.restore_envs)
     logging.info(
         "Collecting overlaps learning, with a policy that is one cycle old. Such a run cannot "
         "be repeated exactly."
     )
     return OverlappedCycle(agent, envs, obs, recorder, settings.restore_envs)
+
+
+def _can_learn_during_a_step(agent: Agent) -> bool:
+    """Whether it samples our own ring, and the start of an episode draws no random number."""
+    algorithm = agent.algorithm
+    is_replay = isinstance(algorithm, OffPolicy) and type(agent.experience) is Experience
+    return is_replay and has_simple_state(algorithm.policy.head)
 
 
 def _episode_evaluators(

@@ -9,7 +9,7 @@ import numpy as np
 from absl import logging
 
 from trainer.envs.spec import Obs
-from trainer.envs.vector.base import Episode, VecEnv
+from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.stretch import SHORTEST_STRETCH, NanActionError
 from trainer.errors import RunError
 from trainer.experience.backlog import Backlog
@@ -53,6 +53,7 @@ class Collector:
         self.first_returns: list[float] | None = []  # None in a run that was stored without them
         self._clock = agent.clock
         self._extras = list(policy.head.extras)
+        self._has_float_actions = self.actor.action.dtype.kind == "f"
         self._envs = envs
         self._obs = obs
         self._recorder = recorder
@@ -68,16 +69,22 @@ class Collector:
         self._experience.begin(self._with_memory(obs))
         recorder.begin(obs, range(envs.n_envs))
 
-    def collect(self, stop: StopSignal) -> None:
-        """Collect the rest of one cycle."""
+    def collect(self, stop: StopSignal, leaves_last_step: bool = False) -> None:
+        """Collect the rest of one cycle.
+
+        With `leaves_last_step`, the workers may still be taking that one, and the ring expects it.
+        """
         self.position += self._backlog.move_to(self._experience)
-        while self.position < self._cycle_steps:
+        end = self._cycle_steps
+        while self.position < end:
             if count := self._stretch_length():
                 self._take_stretch(count, stop)
-                continue
-            last = min(self.position + _STEPS_BETWEEN_TRIES, self._cycle_steps)
-            for _ in self._steps_into(self._experience, range(self.position, last), stop):
-                self.position += 1
+            elif leaves_last_step and self.position == end - 1:
+                self._start_last_step(stop)
+            else:
+                last = min(self.position + _STEPS_BETWEEN_TRIES, end - leaves_last_step)
+                for _ in self._steps_into(self._experience, range(self.position, last), stop):
+                    self.position += 1
         self.position = 0
 
     def collect_ahead(self, stop: StopSignal) -> None:
@@ -112,35 +119,49 @@ class Collector:
         for step in np.unique(episodes.step) if self._wants_first_returns else ():
             self._keep_first_returns(episodes.reward[episodes.step == step])
 
+    def _start_last_step(self, stop: StopSignal) -> None:
+        stop.check()
+        envs, experience = self._envs, self._experience
+        packed = self._choose(self.position, experience.time < self._random_until, goes_on=False)
+        envs.start_step(packed)
+        experience.expect(lambda: self._store(packed, envs.finish_step(), experience))
+        self.position += 1
+
     def _steps_into(
         self, store: Experience | Backlog, positions: range, stop: StopSignal
     ) -> Iterator[None]:
         """Take these vector steps of the cycle one by one, and yield after each."""
-        actor, envs, first = self.actor, self._envs, positions.start
-        has_memory = MEMORY in actor.state
-        is_float = actor.action.dtype.kind == "f"
+        first = positions.start
         random_until = self._random_until - self._experience.time + first
         for position in positions:
             stop.check()
-            actor.refresh(position)
-            packed = actor(self._obs, position < random_until, position > first)
-            if is_float and math.isnan(sum(packed.ravel().tolist())):
-                raise self._nan_error()
-            step = envs.step(packed)
-            self._obs = step.obs
-            self._recorder.add(packed, step)
-            if self._extras:
-                step = with_extras(step, {name: self._from_actor(name) for name in self._extras})
-            if has_memory:
-                step = step._replace(final_obs=self._with_memory(step.final_obs))
-            if step.ended or step.skipped:
-                actor.restart([*step.ended, *step.skipped])
-                add_episodes(self._means, "train", step.episodes)
-                self._keep_first_returns(episode.reward for episode in step.episodes)
-            if has_memory:
-                step = step._replace(obs=self._with_memory(step.obs))
-            store.add(actor.action, step)
+            packed = self._choose(position, position < random_until, goes_on=position > first)
+            self._store(packed, self._envs.step(packed), store)
             yield
+
+    def _choose(self, position: int, randomly: bool, goes_on: bool) -> np.ndarray:
+        self.actor.refresh(position)
+        packed = self.actor(self._obs, randomly, goes_on)
+        if self._has_float_actions and math.isnan(sum(packed.ravel().tolist())):
+            raise self._nan_error()
+        return packed
+
+    def _store(self, packed: np.ndarray, step: Step, store: Experience | Backlog) -> None:
+        actor = self.actor
+        has_memory = MEMORY in actor.state
+        self._obs = step.obs
+        self._recorder.add(packed, step)
+        if self._extras:
+            step = with_extras(step, {name: self._from_actor(name) for name in self._extras})
+        if has_memory:
+            step = step._replace(final_obs=self._with_memory(step.final_obs))
+        if step.ended or step.skipped:
+            actor.restart([*step.ended, *step.skipped])
+            add_episodes(self._means, "train", step.episodes)
+            self._keep_first_returns(episode.reward for episode in step.episodes)
+        if has_memory:
+            step = step._replace(obs=self._with_memory(step.obs))
+        store.add(actor.action, step)
 
     def _nan_error(self, steps_ahead: int = 0) -> RunError:
         step = self._experience.collected + steps_ahead * self._envs.n_envs

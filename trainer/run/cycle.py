@@ -138,3 +138,18 @@ class OnlineCycle(Cycle):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.collector.load_state_dict(state["collector"], self._restore_envs)
+
+
+class PipelinedCycle(OnlineCycle):
+    """An off-policy cycle that learns while the workers take its last step.
+
+    A batch that holds that step waits for it, so the results are those of an `OnlineCycle`.
+    """
+
+    def collect(self, stop: StopSignal) -> None:
+        has_learned = self.agent.clock.gradient_steps > 0
+        self.collector.collect(stop, leaves_last_step=has_learned and self.envs.steps_meanwhile)
+
+    def learn(self, stop: StopSignal) -> None:
+        super().learn(stop)
+        self.agent.experience.settle()

@@ -1,6 +1,8 @@
 """The cores, memory and open files that this process may use, in a container or under SLURM too."""
 
 import contextlib
+import ctypes
+import functools
 import math
 import os
 import sys
@@ -24,6 +26,16 @@ def usable_cores() -> int:
         if len(quota) == 2 and min(quota) > 0:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def current_core() -> int:
+    """The core that this thread is on. Linux only."""
+    return _c_library().sched_getcpu()
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.PyDLL(None)
 
 
 def usable_memory() -> int | None:

@@ -77,6 +77,19 @@ class VecEnv(abc.ABC):
     def step(self, action: np.ndarray) -> Step:
         """Take packed actions. An environment whose episode ends is reset in the same step."""
 
+    @property
+    def steps_meanwhile(self) -> bool:
+        """Whether `start_step` returns at once, and `finish_step` will skip no environment."""
+        return False
+
+    def start_step(self, action: np.ndarray) -> None:
+        """The first half of `step`, in a backend that `steps_meanwhile`."""
+        raise NotImplementedError
+
+    def finish_step(self) -> Step:
+        """The second half. Any other call between the two waits for the step."""
+        raise NotImplementedError
+
     def shortest_stretch(self, policy: PortablePolicy) -> float:
         """The vector steps from which `act` beats `step` now. Infinite where there is no `act`."""
         return math.inf

@@ -21,7 +21,7 @@ from trainer.envs.vector import isolation, ray_cluster, ray_worker, remote, shar
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
-from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
+from trainer.envs.vector.grouped import CLOSE_SECONDS, RemoteVecEnv
 from trainer.envs.vector.ray_code import own_modules
 from trainer.envs.vector.ray_worker import Rows, Worker
 from trainer.envs.vector.stretch import SHORTEST_STRETCH, PortablePolicy, Stretch, piece_seconds
@@ -42,7 +42,7 @@ _QUIET_SECONDS = 30.0  # of waiting for workers, before saying so
 
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
-class RayVecEnv(GroupedVecEnv):
+class RayVecEnv(RemoteVecEnv):
     """The vector backend that spreads environments over a running Ray cluster.
 
     It suits environments whose steps cost more than a trip over the network.
@@ -99,13 +99,19 @@ class RayVecEnv(GroupedVecEnv):
     def n_workers(self) -> int:
         return len(self._workers)
 
-    def step(self, action: np.ndarray) -> Step:
+    @property
+    def steps_meanwhile(self) -> bool:
+        return not self._has_own_step
+
+    def _send(self, action: np.ndarray) -> None:
         self._buffers.action[...] = action
-        stepping = [
+        self._stepping = [
             _request(worker, ray_worker.step, rows.action.tobytes())
             for worker, rows in zip(self._workers, self._rows, strict=True)
         ]
-        replies = self._results(stepping, self._timeout)
+
+    def _receive(self) -> Step:
+        replies = self._results(self._stepping, self._timeout)
         infos: LastInfos = {}
         for rows, (parts, ended) in zip(self._rows, replies, strict=True):
             rows.write(parts)
@@ -113,6 +119,8 @@ class RayVecEnv(GroupedVecEnv):
         return self._buffers.step_with_ends(infos) if infos else self._buffers.plain_step
 
     def shortest_stretch(self, policy: PortablePolicy) -> float:
+        if self._has_own_step:
+            return math.inf
         return max(SHORTEST_STRETCH, sum(policy.code.shared) * self.n_workers / _BYTES_FOR_A_STEP)
 
     def act(self, stretch: Stretch) -> None:
@@ -159,6 +167,7 @@ class RayVecEnv(GroupedVecEnv):
         self._workers = [actor.remote(parcel) for _ in range(count)]
 
     def _on_groups(self, task: GroupTask, *args: Any) -> list[Any]:
+        self._wait_for_step()
         replies = [_request(worker, task, *args) for worker in self._workers]
         return self._results(replies, remote.time_allowed(task, self._timeout))
 

@@ -19,7 +19,7 @@ from trainer.envs.vector import worker as worker_tasks
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
-from trainer.envs.vector.grouped import CLOSE_SECONDS, GroupedVecEnv
+from trainer.envs.vector.grouped import CLOSE_SECONDS, RemoteVecEnv
 from trainer.envs.vector.stretch import PortablePolicy, Stretch, piece_seconds
 from trainer.envs.vector.worker_handle import (
     WorkerHandle,
@@ -28,7 +28,7 @@ from trainer.envs.vector.worker_handle import (
     room_for_workers,
 )
 from trainer.errors import ConfigError
-from trainer.system.machine import usable_cores
+from trainer.system.machine import current_core, usable_cores
 
 _SLOW_BUILD_SECONDS = 0.5
 _PROBE_SECONDS = 1.0
@@ -42,7 +42,7 @@ _SHORTEST_STRETCH, _BYTES_FOR_A_STEP = 16, 250_000
 
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
-class SubprocVecEnv(GroupedVecEnv):
+class SubprocVecEnv(RemoteVecEnv):
     """The default vector backend: environments in worker processes, behind shared memory.
 
     The constructor starts building the environments, and `reset` waits for them.
@@ -105,10 +105,23 @@ class SubprocVecEnv(GroupedVecEnv):
     def n_workers(self) -> int:
         return len(self._workers)
 
-    def step(self, action: np.ndarray) -> Step:
+    @property
+    def steps_meanwhile(self) -> bool:
+        return not (self._restarts_left or self._has_own_step)
+
+    def start_step(self, action: np.ndarray) -> None:
+        if self._keeps_a_core_free and (core := current_core()) != self._trainers_core:
+            self._trainers_core = core
+            for worker in self._workers:
+                worker.pin(os.sched_getaffinity(0) - {core})
+        super().start_step(action)
+
+    def _send(self, action: np.ndarray) -> None:
         self._buffers.action[...] = action
         for worker in self._workers:
             worker.request_step()
+
+    def _receive(self) -> Step:
         infos: LastInfos | None = None
         failed = []
         for worker in self._workers:
@@ -124,6 +137,8 @@ class SubprocVecEnv(GroupedVecEnv):
         return self._buffers.plain_step if infos is None else self._buffers.step_with_ends(infos)
 
     def shortest_stretch(self, policy: PortablePolicy) -> float:
+        if self._has_own_step:
+            return math.inf
         return max(_SHORTEST_STRETCH, sum(policy.code.shared) * self.n_workers / _BYTES_FOR_A_STEP)
 
     def act(self, stretch: Stretch) -> None:
@@ -240,6 +255,7 @@ class SubprocVecEnv(GroupedVecEnv):
             raise self._explained(error, worker) from None
 
     def _on_groups(self, task: GroupTask, *args: Any) -> list[Any]:
+        self._wait_for_step()
         for worker in self._workers:
             self._finish(worker)
         for worker in self._workers:
@@ -286,7 +302,10 @@ class SubprocVecEnv(GroupedVecEnv):
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         if len(cores) == self.n_workers and self._work < _PINNED_SHARE_SECONDS * len(cores):
             for worker, core in zip(self._workers, cores, strict=True):
-                worker.pin(core)
+                worker.pin({core})
+        # For the same reason, a worker that steps while the trainer learns may stay on its core.
+        self._keeps_a_core_free = len(cores) == self.n_workers + 1
+        self._trainers_core: int | None = None
 
     def _explained(self, error: Exception, worker: WorkerHandle) -> EnvError:
         if isinstance(error, EnvError):

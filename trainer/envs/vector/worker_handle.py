@@ -109,10 +109,10 @@ class WorkerHandle:
             raise WorkerLostError(f"did not answer within {timeout:g} s (SubprocVecEnv.timeout)")
         return self.read()
 
-    def pin(self, core: int) -> None:
-        """Hold the worker's main thread to one core."""
+    def pin(self, cores: set[int]) -> None:
+        """Hold the worker's main thread to these cores."""
         with contextlib.suppress(OSError):  # it is only faster so
-            os.sched_setaffinity(self._process.pid, {core})
+            os.sched_setaffinity(self._process.pid, cores)
 
     def ask_to_close(self) -> None:
         if self.is_busy:
