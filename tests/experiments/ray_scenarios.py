@@ -4,6 +4,7 @@ The nodes cannot see the folder that holds the user's code and the runs.
 """
 
 import dataclasses
+import functools
 import os
 import re
 import signal
@@ -15,7 +16,7 @@ import pytest
 import trainer
 from benchmarks import sealed_ray
 from support.envs import Costly
-from support.runs import metrics, start, survivors
+from support.runs import metrics, start, survivors, train
 from support.worlds import Belt
 from trainer.envs.factory import EnvFactory
 
@@ -98,6 +99,21 @@ def test_ray_vec_env_carries_info(cluster):
             step = envs.step(np.zeros(2, int))
         assert step.info["cost"].tolist() == [0.5, 2]
         assert step.episodes[0].info_totals == {"cost": 5}
+
+
+def test_ray_workers_act_for_themselves(cluster, monkeypatch, tmp_path):
+    stretches, act = [], trainer.RayVecEnv.act
+
+    def noting(self, stretch):
+        stretches.append(stretch.steps)
+        act(self, stretch)
+
+    monkeypatch.setattr(trainer.RayVecEnv, "act", noting)
+    settings = {"env_name": "CartPole-v1", "n_envs": 3, "eval_every": 0, "n_epochs": 6}
+    backend = functools.partial(trainer.RayVecEnv, address=cluster.address, n_workers=2)
+    train(tmp_path / "ray", vec_env_class=backend, **settings)
+    train(tmp_path / "dummy", **settings)
+    assert stretches[-1] == 16 and metrics(tmp_path / "ray") == metrics(tmp_path / "dummy")
 
 
 def test_ray_vec_env_parts_environments_that_share_a_world(cluster):

@@ -1,5 +1,6 @@
 """A run that is stopped and started again equals one that never was."""
 
+import functools
 import json
 import os
 import shutil
@@ -35,19 +36,21 @@ class CrashError(Exception):
 @pytest.fixture
 def interrupted(monkeypatch):
     """Trains with a SIGTERM, or a crash that saves nothing, at each of some vector steps."""
-    add = Experience.add
+    adders = {name: getattr(Experience, name) for name in ("add", "add_steps")}
 
     def run(folder, signals=(), crashes=(), **settings):
         pending = dict.fromkeys(signals, True) | dict.fromkeys(crashes, False)
 
-        def disturbed(self, action, step):
-            add(self, action, step)
-            if self.time in pending:
-                if not pending.pop(self.time):
+        def disturbed(self, name, *arguments):
+            before = self.time
+            adders[name](self, *arguments)
+            for time in pending.keys() & range(before + 1, self.time + 1):
+                if not pending.pop(time):
                     raise CrashError
                 os.kill(os.getpid(), signal.SIGTERM)
 
-        monkeypatch.setattr(Experience, "add", disturbed)
+        for name in adders:
+            monkeypatch.setattr(Experience, name, functools.partialmethod(disturbed, name))
         while pending:
             with pytest.raises((SystemExit, CrashError)):
                 train(folder, **settings)

@@ -274,3 +274,50 @@ def assert_in_space(action, space):
             assert_in_space(action[key], space[key])
     else:
         assert space.contains(action) and action.dtype == space.dtype, (action, space)
+
+
+class Masked(gym.Env):
+    """Whole numbers, a mask and numbers in `info`. It compiles, and may fail at step `fails_at`."""
+
+    observation_space, action_space = spaces.Box(0, 99, (2,), np.float32), spaces.Discrete(3)
+
+    def __init__(self, fails_at=-1):
+        self.fails_at, self.steps = fails_at, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.t = int(self.np_random.integers(9)), 0
+        return np.array([self.x, self.t], np.float32), {}
+
+    def action_masks(self):
+        return np.arange(3) != self.x % 3
+
+    def step(self, action):
+        assert action != self.x % 3
+        self.steps += 1
+        if self.steps == self.fails_at:
+            raise KeyError("the gripper fell off")
+        self.x = (self.x + int(action) + int(self.np_random.integers(3))) % 17
+        self.t += 1
+        info = {"cost": float(action)}
+        if self.x > 8:
+            info["high"] = self.x
+        obs = np.array([self.x, self.t], np.float32)
+        return obs, float(self.x % 4), self.x == 16, self.t >= 11, info
+
+
+class Partner(Walk):
+    """One of two, whose step waits for the other's, as the players of a networked game do."""
+
+    def __init__(self, folder, rank):
+        super().__init__(rank=rank)
+        self.paths, self.steps = [Path(folder, str(n)) for n in (rank, 1 - rank)], 0
+
+    def step(self, action):
+        self.steps += 1
+        with self.paths[0].open("a") as file:
+            file.write(".")
+        while not (self.paths[1].exists() and self.paths[1].stat().st_size >= self.steps):
+            time.sleep(1e-4)
+        time.sleep(0.002 * self.rank)
+        return super().step(action)

@@ -9,7 +9,6 @@ import numpy as np
 from trainer.accelerate.compiler.program import Program
 from trainer.accelerate.compiler.repeating import Turns
 from trainer.accelerate.compiler.tasks import Lists
-from trainer.accelerate.lowering import Draw
 from trainer.accelerate.noise import Noise
 from trainer.accelerate.replay import Replay
 
@@ -23,7 +22,7 @@ class Loop:
     def __init__(self, program: Program, replay: Replay, buffers: Sequence[np.ndarray]) -> None:
         self._program = program
         self._results = replay.result_arrays or {}
-        self._draws: list[Draw] = replay.draws  # type: ignore[assignment]
+        self._draws = replay.draws
         self._inputs = [*buffers, *(draw.dense.numpy() for draw in self._draws)]
         size = sum(array.nbytes for array in [*self._inputs, *self._results.values()])
         most = min(_MOST_BYTES / max(size, 1), _MOST_CYCLES / max(program.cycles, 1), _MOST_CALLS)

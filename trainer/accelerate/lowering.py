@@ -1,10 +1,11 @@
 """Turn a recording into a graph, one aten call at a time."""
 
+import dataclasses
 import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,8 @@ _SERVE_BFLOAT16 = set(
 _signature = functools.cache(inspect.signature)
 
 
-class Draw(NamedTuple):
+@dataclasses.dataclass
+class Draw:
     """A random draw that a graph takes as an input."""
 
     fill: Callable[[Tensor], Any]

@@ -12,7 +12,7 @@ from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.generators import DRAWING
 from trainer.accelerate.graph import Value
 from trainer.accelerate.interpreter import Interpreter
-from trainer.accelerate.lowering import Lowered
+from trainer.accelerate.lowering import Draw, Lowered
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.recording import Recording, View
 
@@ -32,7 +32,7 @@ class Replay:
         run_draws: bool = False,
     ) -> None:
         self.run = run
-        self.draws = draws
+        self.draws = [draw for draw in draws if isinstance(draw, Draw)]  # of compiled code
         self.kept = {number: recording.memory[number] for number in recording.kept}
         self._draws = [*draws, run] if run_draws else draws
         self._finish = (lambda: None) if run_draws else run
@@ -77,7 +77,7 @@ def compiled_replay(recording: Recording, max_threads: int, rows: Rows | None = 
     lowered = Lowered(recording)
     if rows and rows.stand_alone:
         noise = [draw.dense.numpy() for draw in lowered.draws]
-        is_by_row = all(array.shape[:1] == (rows.count,) for array in noise)
+        is_by_row = all(array.shape[:1] == (rows.size,) for array in noise)
         rows = rows._replace(arrays=[*rows.arrays, *noise]) if is_by_row else None
     outputs: dict[Value, np.ndarray] = {}
 

@@ -48,7 +48,7 @@ def evaluate_policy(policy: Policy, settings: Settings, video: Path | None) -> S
     hardware.check_device(settings.device)
     accelerator = hardware.choose_accelerator(settings, policy.spec)
     policy.to(accelerator.device)
-    hardware.set_eager_threads(settings, accelerator, policy)
+    hardware.set_eager_threads(settings, policy)
     return score_policy(policy, settings, accelerator, settings.n_envs, video)
 
 

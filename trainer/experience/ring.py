@@ -171,8 +171,8 @@ class Experience:
     def add_steps(self, steps: Steps) -> None:
         """Store several vector steps, as `add` would one by one."""
         count = len(steps.reward)
-        has_own_add = type(self).add is not Experience.add
-        if has_own_add or self._stacks or count > self.steps or steps.skipped.any():
+        is_subclass = type(self) is not Experience  # whose own `add` must see every step
+        if is_subclass or self._stacks or count > self.steps or steps.skipped.any():
             for time in range(count):
                 self.add(steps.action[time], steps.at(time))
             return

@@ -185,7 +185,7 @@ def _build_agent(settings: Settings, setup: Setup, data: TrainingData | None) ->
         )
     sizes.require_room_for_a_batch(algorithm)
     experience = data.load(algorithm) if data else algorithm.make_experience()
-    hardware.set_eager_threads(settings, setup.accelerator, algorithm.policy)
+    hardware.set_eager_threads(settings, algorithm.policy)
     normalization = Normalization(algorithm, experience, settings.normalize_rewards)
     with _making_networks(setup):
         bonus = make_bonus(settings, algorithm, experience)

@@ -15,6 +15,13 @@ from trainer.system.machine import DEFAULT_THREAD_LIMIT, usable_cores
 
 _PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
 _THREAD_POOLS = 3  # two of torch's, and replay's
+_most_threads = 64  # of compiled code, which takes only as many as its work is worth
+
+
+def limit_threads(count: int) -> None:
+    """Hold this process's compiled code to so many threads, unless a run asks for more."""
+    global _most_threads
+    _most_threads = count
 
 
 def check_device(name: str) -> None:
@@ -60,14 +67,13 @@ def choose_accelerator(settings: Settings, spec: EnvSpec) -> Accelerator:
         has_images = any(map(has_large_images, spaces))
         device = "cuda" if has_images and torch.cuda.is_available() else "cpu"
     check_threads(settings.num_threads)
-    threads = settings.num_threads or min(usable_cores(), DEFAULT_THREAD_LIMIT)
+    threads = settings.num_threads or min(usable_cores(), _most_threads)
     return Accelerator(settings.accelerate, threads, device)
 
 
-def set_eager_threads(
-    settings: Settings, accelerator: Accelerator, policy: torch.nn.Module
-) -> None:
+def set_eager_threads(settings: Settings, policy: torch.nn.Module) -> None:
     """Give torch several threads if the user asked for them, or the policy is large."""
     size = sum(parameter.numel() for parameter in policy.parameters())
     is_large = size >= _PARAMETERS_FOR_THREADS
-    torch.set_num_threads(accelerator.max_threads if is_large or settings.num_threads else 1)
+    default = min(usable_cores(), DEFAULT_THREAD_LIMIT) if is_large else 1
+    torch.set_num_threads(settings.num_threads or default)

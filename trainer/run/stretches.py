@@ -1,12 +1,12 @@
 """Collect many steps at a time, in a backend that acts for itself with the compiled policy.
 
-The steps are the very ones that `Collector` takes one by one: the same code acts, on the same noise.
+The steps are the very ones that `Collector` takes singly: the same code acts, on the same noise.
 """
 
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from trainer.networks.memory import MEMORY
 from trainer.run.actor import Actor
 
 _SECONDS = 0.5  # that a stretch should take at most, since a signal is obeyed at its end
-_FIRST_LENGTH, _FASTEST_GROWTH = 16, 16
+_FIRST_LENGTH, _FASTEST_GROWTH = 2, 16
 _MOST_BYTES = 32 << 20  # of a stretch's arrays
 
 
@@ -96,16 +96,15 @@ class Stretches:
         program, draws = variant.replay.run, variant.replay.draws
         if not isinstance(program, Program) or program.row_routine is None:
             return None
-        arrays = self._actor.arrays.copy()
-        drawn: Any = draws
-        arrays |= {f"{NOISE}{number}": draw.dense.numpy() for number, draw in enumerate(drawn)}
+        noise = {f"{NOISE}{number}": draw.dense.numpy() for number, draw in enumerate(draws)}
+        arrays = self._actor.arrays | noise
         layout = {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}
         observations = self._envs.spec.observation_layout().values()
         row_bytes = sum(math.prod(s) * t.itemsize for s, t in [*layout.values(), *observations])
         n_envs, threads = self._envs.n_envs, self._actor.max_threads
         most = int(np.clip(2 * _MOST_BYTES // (row_bytes * n_envs), 1, self._cycle_steps))
         policy = PortablePolicy(program.row_routine, n_envs, layout, most, threads)
-        self._compiled = _Compiled(variant, program, policy, Noise(drawn))
+        self._compiled = _Compiled(variant, program, policy, Noise(draws))
         return self._compiled
 
     def _results(self, stretch: Stretch) -> tuple[Steps, Episodes]:

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 if sys.platform != "win32":
     import resource
 
-DEFAULT_THREAD_LIMIT = 8  # for one run's networks
+DEFAULT_THREAD_LIMIT = 8  # for torch in one run, and for a run among others
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 

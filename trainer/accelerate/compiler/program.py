@@ -176,7 +176,8 @@ class Program:
     def _linked(self, parts: Sequence[_Part]) -> list[Callable[[], Any]]:
         calls: list[Any] = []
         for in_torch, run in itertools.groupby(parts, lambda part: callable(part.work)):
-            calls += [part.work for part in run] if in_torch else [self._one_call(run)]
+            group = list(run)
+            calls += [part.work for part in group] if in_torch else [self._one_call(group)]
         return calls
 
     def _one_call(self, parts: Iterable[_Part]) -> Callable[[], None]:

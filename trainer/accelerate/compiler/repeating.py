@@ -1,4 +1,4 @@
-"""Run a list again and again in machine code, and copy to and from the arrays' row for each turn."""
+"""Run a list again and again in machine code, with a row of some arrays for each turn."""
 
 import numpy as np
 

@@ -23,14 +23,15 @@ _MOST_ROWS, _LEAST_ROWS_OF_MANY, _MANY_CHUNKS = 256, 128, 8
 _IMAGES, _IMAGE_CYCLES = 8, 200_000  # the rows of a chunk, if one row costs so much
 _MOST_CYCLES_OF_FEW = 3_000_000  # Above it, all threads sharing each step beat a few chunks.
 _MOST_TERMS_A_CYCLE = 0.5  # Each chunk has gradients of its own, which have to be summed.
+_MOST_WAITING_A_CYCLE = 0.1  # elements of outputs that wait for a later stage, and so are copied
 # Rows that stand alone are cut finer, since they go to different threads and processes for long.
 _MOST_LONE_ROWS, _LEAST_LONE_ROWS, _LONE_CYCLES = 64, 4, 200_000
 
 
 class Rows(NamedTuple):
-    """The batch of a function: the memory that holds something for each of `count` rows."""
+    """The batch of a function: the memory that holds something for each of `size` rows."""
 
-    count: int
+    size: int
     arrays: Sequence[np.ndarray]
     stand_alone: bool = False  # The caller would like to run some rows without the others.
 
@@ -45,7 +46,7 @@ def split(graph: Graph, outputs: Mapping[Value, np.ndarray], rows: Rows | None) 
     starts = {array.ctypes.data for array in rows.arrays}
     inputs = [value for value in values if value.op == "input"]
     batch = [x for x in inputs if x.attributes["data"].ctypes.data in starts]
-    if any(value.size % rows.count for value in batch):
+    if any(value.size % rows.size for value in batch):
         return unsplit
     if rows.stand_alone:
         return _for_lone_rows(graph, operations, outputs, batch, rows) or unsplit
@@ -60,8 +61,8 @@ def _for_speed(
 ) -> list[Stage] | None:
     """Stages whose chunks fit the cache, and which threads can share."""
     cycles = _cycles(operations)
-    size = np.clip(rows.count // _MANY_CHUNKS, _LEAST_ROWS_OF_MANY, _MOST_ROWS)
-    chunks = _chunks(rows.count, _IMAGES if cycles > _IMAGE_CYCLES * rows.count else size)
+    size = np.clip(rows.size // _MANY_CHUNKS, _LEAST_ROWS_OF_MANY, _MOST_ROWS)
+    chunks = _chunks(rows.size, _IMAGES if cycles > _IMAGE_CYCLES * rows.size else size)
     most = _MOST_CYCLES_OF_FEW if chunks < _MANY_CHUNKS else math.inf
     if chunks == 1 or not _WORTH_SPLITTING <= cycles <= most:
         return None
@@ -74,9 +75,9 @@ def _for_speed(
     if _cycles(list(cuts.of)) < _LEAST_SHARE_IN_CHUNKS * cycles:
         return None
     numbers = stage_numbers(operations, outputs, cuts)
-    # An output that waits for a later stage is copied, which a large table must not be.
     waiting = [x for x in outputs if numbers[x] > numbers.get(x.inputs[0].base, math.inf) + 1]
-    if max(numbers.values()) >= _MOST_STAGES or sum(x.size for x in waiting) > cycles / 10:
+    is_costly = sum(output.size for output in waiting) > _MOST_WAITING_A_CYCLE * cycles
+    if is_costly or max(numbers.values()) >= _MOST_STAGES:
         return None
     return Splitter(operations, outputs, cuts, numbers).stages
 
@@ -92,14 +93,14 @@ def _for_lone_rows(
     starts = {array.ctypes.data for array in rows.arrays}
     if any(memory.ctypes.data not in starts for memory in outputs.values()):
         return None
-    if rows.count == 1:
+    if rows.size == 1:
         if any(value.op == "Check" for value in operations):
             return None
         return [Stage(graph, dict(outputs), 1, [Moving(x, x, x.nbytes) for x in rows.arrays])]
     results = [output.inputs[0] for output in outputs]
-    size = _LONE_CYCLES * rows.count / max(_cycles(operations), 1)
-    chunks = _chunks(rows.count, np.clip(size, _LEAST_LONE_ROWS, _MOST_LONE_ROWS))
-    for count in (rows.count, chunks):
+    size = _LONE_CYCLES * rows.size / max(_cycles(operations), 1)
+    chunks = _chunks(rows.size, np.clip(size, _LEAST_LONE_ROWS, _MOST_LONE_ROWS))
+    for count in (rows.size, chunks):
         cuts = Cuts(operations, batch, count, everything=True)
         if not cuts.keep_rows_apart(operations, results):
             return None

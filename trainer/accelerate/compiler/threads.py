@@ -209,7 +209,7 @@ def runner() -> Callable[[int], None]:
 
 
 def until_fault(fault: int, lists: Sequence[int]) -> list[int]:
-    """The words that run several lists, and stop after one that leaves a fault word other than 0."""
+    """The words that run several lists, until one leaves a fault word other than 0."""
     return [address_of(_kernel(_RUN_UNTIL_FAULT)), len(lists) + 2, fault, *lists, 0]
 
 

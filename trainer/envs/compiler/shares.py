@@ -45,7 +45,7 @@ _NEVER = np.zeros(1, bool)
 
 
 class CompiledShare:
-    """One thread's environments. It has buffers of its own, so threads share no line of the cache."""
+    """One thread's environments. Its buffers are its own, and share no line of the cache."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class CompiledShare:
         for name, array in self._own.items():
             array[...] = self._whole[name]
         flags = [_NEVER, _NEVER]
-        if halts_for in self.envs:
+        if halts_for is not None and halts_for in self.envs:
             row = self.envs.index(halts_for)
             flags = [self._own[name][row:] for name in ("terminated", "truncated")]
         self._ends[:] = [array.ctypes.data for array in flags]

@@ -103,8 +103,8 @@ class CompiledVecEnv(DummyVecEnv):
             run_together([shares[number] for number in behind])
             for number in behind:
                 stretch.take(number, shares[number].finish())
-            if failed := [number for number in behind if shares[number].result < 0]:
-                raise self._failure(-1 - shares[min(failed, key=stretch.taken.__getitem__)].result)
+                if shares[number].result < 0:
+                    raise self._failure(-1 - shares[number].result)
             for number in behind:
                 if schedule.watched in shares[number].envs:
                     schedule.steps = first_step + stretch.taken[number]

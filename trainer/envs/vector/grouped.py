@@ -88,43 +88,6 @@ class GroupedVecEnv(VecEnv):
         return [result for results in self._on_groups(task, *args) for result in results]
 
 
-class RemoteVecEnv(GroupedVecEnv):
-    """A backend whose groups are in other processes, and so can step while the trainer works."""
-
-    _is_stepping = False
-
-    @abc.abstractmethod
-    def _send(self, action: np.ndarray) -> None:
-        """Ask every group to step."""
-
-    @abc.abstractmethod
-    def _receive(self) -> Step:
-        """Wait for all their replies."""
-
-    def step(self, action: np.ndarray) -> Step:
-        self._send(action)
-        return self._receive()
-
-    def start_step(self, action: np.ndarray) -> None:
-        self._send(action)
-        self._is_stepping = True
-
-    def finish_step(self) -> Step:
-        self._wait_for_step()
-        return self._finished
-
-    @property
-    def _has_own_step(self) -> bool:
-        """Whether a user's subclass overrides `step`, which must then take every step."""
-        return type(self).step is not RemoteVecEnv.step
-
-    def _wait_for_step(self) -> None:
-        """Called before any task, which must not take a step's reply for its own."""
-        if self._is_stepping:
-            self._is_stepping = False
-            self._finished = self._receive()
-
-
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
 class DummyVecEnv(GroupedVecEnv):
     """The vector backend that steps environments one after another, in the trainer's thread.

@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -21,10 +21,11 @@ from trainer.envs.vector import isolation, ray_cluster, ray_worker, remote, shar
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
-from trainer.envs.vector.grouped import CLOSE_SECONDS, RemoteVecEnv
+from trainer.envs.vector.grouped import CLOSE_SECONDS
 from trainer.envs.vector.ray_code import own_modules
 from trainer.envs.vector.ray_worker import Rows, Worker
-from trainer.envs.vector.stretch import SHORTEST_STRETCH, PortablePolicy, Stretch, piece_seconds
+from trainer.envs.vector.remote_backend import RemoteVecEnv
+from trainer.envs.vector.stretch import SHORTEST_STRETCH, Orders, Piece, PortablePolicy
 from trainer.errors import ConfigError
 
 # Past 100 kB, as with a few images, Ray would send a reply through its object store, which is
@@ -37,7 +38,6 @@ _OPTIONS = {
     "enable_task_events": False,
     "runtime_env": {"env_vars": _INLINE},
 }
-_BYTES_FOR_A_STEP = 250_000  # of weights sent with a stretch, which cost about one round trip
 _QUIET_SECONDS = 30.0  # of waiting for workers, before saying so
 
 
@@ -54,6 +54,8 @@ class RayVecEnv(RemoteVecEnv):
         worker_options: Ray's options for each actor, such as `{'num_gpus': 0.25}`.
     """
 
+    _least_steps = SHORTEST_STRETCH
+
     @checked
     def __init__(
         self,
@@ -68,6 +70,7 @@ class RayVecEnv(RemoteVecEnv):
         self._timeout = timeout
         self._cleanup = contextlib.ExitStack()
         self._workers: list[Any] = []
+        self._rows: list[Rows] = []
         parcel = _pack(factory)
         self._ray = self._cleanup.enter_context(_connection(address, factory))
         try:
@@ -96,12 +99,8 @@ class RayVecEnv(RemoteVecEnv):
             raise
 
     @property
-    def n_workers(self) -> int:
-        return len(self._workers)
-
-    @property
-    def steps_meanwhile(self) -> bool:
-        return not self._has_own_step
+    def _shares(self) -> list[range]:
+        return self._indices
 
     def _send(self, action: np.ndarray) -> None:
         self._buffers.action[...] = action
@@ -118,26 +117,17 @@ class RayVecEnv(RemoteVecEnv):
             infos |= ended
         return self._buffers.step_with_ends(infos) if infos else self._buffers.plain_step
 
-    def shortest_stretch(self, policy: PortablePolicy) -> float:
-        if self._has_own_step:
-            return math.inf
-        return max(SHORTEST_STRETCH, sum(policy.code.shared) * self.n_workers / _BYTES_FOR_A_STEP)
+    def _install(self, policy: PortablePolicy) -> None:
+        self._results([_request(worker, share.install, policy) for worker in self._workers], None)
 
-    def act(self, stretch: Stretch) -> None:
-        if self._installed is not stretch.policy:  # Compiling it is no step, and has no time limit.
-            requests = [_request(worker, share.install, stretch.policy) for worker in self._workers]
-            self._results(requests, None)
-            self._installed = stretch.policy
-        stretch.divide(self._indices, self._buffers.arrays)
-        seconds = piece_seconds(self._timeout)
-        while behind := stretch.behind():
-            acting = [
-                _request(self._workers[number], share.act, stretch.orders(number, seconds))
-                for number in behind
-            ]
-            timeout = self._timeout and self._timeout + seconds
-            for number, piece in zip(behind, self._results(acting, timeout, behind), strict=True):
-                stretch.take(number, piece)
+    def _order(self, worker: int, orders: Orders) -> Any:
+        return _request(self._workers[worker], share.act, orders)
+
+    def _piece(self, worker: int, request: Any, seconds: float, is_late: bool) -> Piece | None:
+        is_ready, _ = self._ray.wait([request], timeout=seconds)
+        if not (is_ready or is_late):
+            return None
+        return self._results([request], None if is_ready else 0, first=worker)[0]
 
     def restore(self, state: dict[str, Any], replay: bool) -> tuple[Obs, dict[int, str]]:
         restored = super().restore(state, replay)
@@ -173,7 +163,7 @@ class RayVecEnv(RemoteVecEnv):
 
     def _attach(self) -> Buffers:
         buffers = Buffers(self.spec, self.n_envs, self.info_keys)
-        self._installed: PortablePolicy | None = None  # in the workers, for these buffers
+        self._installed = None
         self._rows = [Rows(buffers, indices) for indices in self._indices]
         self._on_groups(ray_worker.attach, self.spec.description, self.info_keys)
         self._fetch()
@@ -183,25 +173,23 @@ class RayVecEnv(RemoteVecEnv):
         for rows, parts in zip(self._rows, self._on_groups(ray_worker.read), strict=True):
             rows.write(parts)
 
-    def _results(
-        self, replies: list[Any], timeout: float | None, asked: Sequence[int] = ()
-    ) -> list[Any]:
-        """The workers' replies. `asked` has their numbers, unless they are the first ones."""
+    def _results(self, replies: list[Any], timeout: float | None, first: int = 0) -> list[Any]:
+        """The replies of the workers from number `first` on."""
         try:
             results = [pickle.loads(data) for data in self._ray.get(replies, timeout=timeout)]
         except self._ray.exceptions.RayError as error:
-            raise self._explained(replies, asked or range(len(replies)), error) from None
+            raise self._explained(replies, first, error) from None
         for result in results:
             if isinstance(result, Exception):
                 raise result
         return results
 
-    def _explained(self, replies: list[Any], asked: Sequence[int], error: Exception) -> EnvError:
+    def _explained(self, replies: list[Any], first: int, error: Exception) -> EnvError:
         who = "An environment"
         what = f"was lost with its Ray worker:\n{error}"
         if isinstance(error, self._ray.exceptions.GetTimeoutError):
             what = f"did not answer within {self._timeout:g} s (RayVecEnv.timeout)."
-        for number, reply in zip(asked, replies, strict=True):
+        for number, reply in enumerate(replies, first):
             try:
                 self._ray.get(reply, timeout=0)
             except self._ray.exceptions.RayError as own:

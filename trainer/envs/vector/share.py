@@ -104,8 +104,8 @@ class Share:
         ends = (columns["terminated"] | columns["truncated"]).nonzero()
         at_ends = {name: x[ends] for name, x in self._at_ends.items()}
         choices = self._columns[CHOICE][: steps + 1]  # with that of a step that failed
-        nans = np.isnan(choices).nonzero()[0] if choices.dtype.kind == "f" else ()
-        return Piece(steps, columns, at_ends, self._state, int(nans[0]) if len(nans) else None)
+        nans = np.isnan(choices).nonzero()[0].tolist() if choices.dtype.kind == "f" else []
+        return Piece(steps, columns, at_ends, self._state, min(nans, default=None))
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

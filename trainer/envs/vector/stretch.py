@@ -21,7 +21,6 @@ Arrays = dict[str, np.ndarray]
 # The names of a policy's arrays, beside the "obs/..." of the buffers, and of a last info's numbers.
 CHOICE, PACKED, STATE, NOISE, LAST_INFO = "choice", "action", "state/", "noise/", "last_info/"
 SHORTEST_STRETCH = 5  # vector steps, below which no backend gains
-_LONGEST_PIECE_SECONDS = 1.0
 
 
 class PortablePolicy(NamedTuple):
@@ -64,11 +63,6 @@ class NanActionError(Exception):
         self.step = step
 
 
-def piece_seconds(timeout: float | None) -> float:
-    """How long a worker acts before it replies. A step's timeout is overrun by at most that."""
-    return min(_LONGEST_PIECE_SECONDS, (timeout or math.inf) / 10)
-
-
 def named(arrays: Arrays, prefix: str) -> Arrays:
     """The arrays whose names begin so, under the rest of their names."""
     return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
@@ -101,10 +95,14 @@ class Stretch:
             self.columns[name] = np.empty((*self.skipped.shape, *shape), dtype)
 
     def behind(self) -> list[int]:
-        """The shares that have not reached the end."""
+        """The shares that have not reached the end. None may be acting."""
         if any(self.taken) and self._is_stopped():
             self.steps = max(self.taken)
         return [share for share, taken in enumerate(self.taken) if taken < self.steps]
+
+    def goes_on(self, share: int) -> bool:
+        """Whether a share should take more steps without waiting to see where the others are."""
+        return self.taken[share] < self.steps and not self._is_stopped()
 
     def orders(self, share: int, seconds: float = math.inf) -> Orders:
         envs, taken, whole = self._shares[share], self.taken[share], self._orders

@@ -19,8 +19,9 @@ from trainer.envs.vector import worker as worker_tasks
 from trainer.envs.vector.base import Step
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError, Group, GroupTask
-from trainer.envs.vector.grouped import CLOSE_SECONDS, RemoteVecEnv
-from trainer.envs.vector.stretch import PortablePolicy, Stretch, piece_seconds
+from trainer.envs.vector.grouped import CLOSE_SECONDS
+from trainer.envs.vector.remote_backend import RemoteVecEnv
+from trainer.envs.vector.stretch import Orders, Piece, PortablePolicy
 from trainer.envs.vector.worker_handle import (
     WorkerHandle,
     WorkerLostError,
@@ -37,8 +38,6 @@ _WAITING_STEP_SECONDS = 3e-4  # a shorter wait is not worth a process
 _LEAST_SHARE_SECONDS = 1.5e-5  # of a vector step; a smaller share is not worth a worker
 _PINNED_SHARE_SECONDS = 2e-4  # a longer share gives the system time to spread the workers
 _MAX_WAITING_WORKERS = 128
-# A stretch costs a message each way, with the weights in one. Each step in it saves a meeting.
-_SHORTEST_STRETCH, _BYTES_FOR_A_STEP = 16, 250_000
 
 
 @gin.configurable(module="trainer", denylist=["factory", "n_envs"])
@@ -55,6 +54,8 @@ class SubprocVecEnv(RemoteVecEnv):
         max_restarts: How often a worker that raises, dies or times out is rebuilt.
         start_method: How workers start. None is 'forkserver' on Linux, and 'spawn' elsewhere.
     """
+
+    _least_steps = 16
 
     @checked
     def __init__(
@@ -76,7 +77,8 @@ class SubprocVecEnv(RemoteVecEnv):
         self._work = math.inf  # the seconds of a vector step, if they have been measured
         self._paths: list[str] = []
         self._attached: dict[str, Any] | None = None  # the description of the block's spec
-        self._installed: PortablePolicy | None = None  # in the workers, for the present block
+        self._keeps_a_core_free = False
+        self._trainers_core: int | None = None  # which the workers are kept off
         self._close = multiprocessing.util.Finalize(
             self, _close, (self._workers, self._paths), exitpriority=10
         )
@@ -102,12 +104,12 @@ class SubprocVecEnv(RemoteVecEnv):
             raise
 
     @property
-    def n_workers(self) -> int:
-        return len(self._workers)
+    def _shares(self) -> list[range]:
+        return [worker.indices for worker in self._workers]
 
     @property
     def steps_meanwhile(self) -> bool:
-        return not (self._restarts_left or self._has_own_step)
+        return super().steps_meanwhile and not self._restarts_left
 
     def start_step(self, action: np.ndarray) -> None:
         if self._keeps_a_core_free and (core := current_core()) != self._trainers_core:
@@ -124,55 +126,42 @@ class SubprocVecEnv(RemoteVecEnv):
     def _receive(self) -> Step:
         infos: LastInfos | None = None
         failed = []
-        for worker in self._workers:
+        for number, worker in enumerate(self._workers):
             try:
                 if (ended := worker.result(self._timeout)) is not None:
                     infos = ended if infos is None else infos | ended
             except (EnvError, WorkerLostError) as error:
                 self._spend_restart(self._explained(error, worker))
-                failed.append(worker)
+                failed.append(number)
         if failed:
             skipped = self._restart(failed)
             return self._buffers.step_with_ends(infos or {}, skipped)
         return self._buffers.plain_step if infos is None else self._buffers.step_with_ends(infos)
 
-    def shortest_stretch(self, policy: PortablePolicy) -> float:
-        if self._has_own_step:
-            return math.inf
-        return max(_SHORTEST_STRETCH, sum(policy.code.shared) * self.n_workers / _BYTES_FOR_A_STEP)
-
-    def act(self, stretch: Stretch) -> None:
-        stretch.divide([worker.indices for worker in self._workers], self._buffers.arrays)
-        seconds = piece_seconds(self._timeout)
-        while behind := stretch.behind():
-            self._install(stretch.policy)
-            for number in behind:
-                self._workers[number].request(share.act, stretch.orders(number, seconds))
-            failed = []
-            for number in behind:
-                worker = self._workers[number]
-                try:
-                    stretch.take(number, worker.result(self._timeout, seconds))
-                except (EnvError, WorkerLostError) as error:
-                    self._spend_restart(self._explained(error, worker))
-                    failed.append(number)
-            if failed:
-                self._restart([self._workers[number] for number in failed])
-            for number in failed:
-                stretch.skip(number, self._buffers.obs)
-
     def close(self) -> None:
         self._close()
 
     def _install(self, policy: PortablePolicy) -> None:
-        """Give the workers a policy. Compiling it is no step, and has no time limit."""
-        if self._installed is not policy:
-            for workers in (self._workers[:1], self._workers[1:]):  # The first fills the cache.
-                for worker in workers:
-                    worker.request(share.install, policy)
-                for worker in workers:
-                    self._finish(worker)
-            self._installed = policy
+        for workers in (self._workers[:1], self._workers[1:]):  # The first fills the cache.
+            for worker in workers:
+                worker.request(share.install, policy)
+            for worker in workers:
+                self._finish(worker)
+
+    def _order(self, worker: int, orders: Orders) -> None:
+        self._workers[worker].request(share.act, orders)
+
+    def _piece(self, worker: int, request: None, seconds: float, is_late: bool) -> Piece | None:
+        handle = self._workers[worker]
+        try:
+            if handle.wait(seconds):
+                return handle.read()
+            handle.require_alive()
+            if is_late:
+                raise WorkerLostError.after(self._timeout)
+        except WorkerLostError as error:
+            raise self._explained(error, handle) from None
+        return None
 
     def _choose_worker_count(self) -> int:
         """One for each core if environments compute, one each if they wait or are slow to build."""
@@ -305,7 +294,7 @@ class SubprocVecEnv(RemoteVecEnv):
                 worker.pin({core})
         # For the same reason, a worker that steps while the trainer learns may stay on its core.
         self._keeps_a_core_free = len(cores) == self.n_workers + 1
-        self._trainers_core: int | None = None
+        self._trainers_core = None
 
     def _explained(self, error: Exception, worker: WorkerHandle) -> EnvError:
         if isinstance(error, EnvError):
@@ -327,8 +316,9 @@ class SubprocVecEnv(RemoteVecEnv):
             self._restarts_left,
         )
 
-    def _restart(self, failed: list[WorkerHandle]) -> list[int]:
+    def _restart(self, workers: Sequence[int]) -> list[int]:
         """Replace these workers, and return their environments, which have begun new episodes."""
+        failed = [self._workers[number] for number in workers]
         old = self._buffers
         skipped = [index for worker in failed for index in worker.indices]
         for worker in failed:

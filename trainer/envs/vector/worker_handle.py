@@ -37,6 +37,10 @@ def require_room_for_workers(count: int) -> None:
 class WorkerLostError(Exception):
     """The worker died or hung. The message says which, as a predicate."""
 
+    @classmethod
+    def after(cls, timeout: float | None) -> "WorkerLostError":
+        return cls(f"did not answer within {timeout:g} s (SubprocVecEnv.timeout)")
+
 
 class WorkerHandle:
     """Starts a worker process, and exchanges one request and one reply with it at a time."""
@@ -81,8 +85,7 @@ class WorkerHandle:
             return True
         started = time.monotonic() - _POLL_SECONDS
         while timeout is None or time.monotonic() - started < timeout:
-            if not self._process.is_alive():
-                raise WorkerLostError(self._cause_of_death())
+            self.require_alive()
             if self._done.wait(_POLL_SECONDS):
                 return True
         return False
@@ -103,10 +106,14 @@ class WorkerHandle:
             raise reply
         return reply
 
-    def result(self, timeout: float | None = None, acting: float = 0.0) -> Any:
-        """Wait for the reply, and read it. The timeout starts after `acting` seconds."""
-        if not self.wait(timeout and timeout + acting):
-            raise WorkerLostError(f"did not answer within {timeout:g} s (SubprocVecEnv.timeout)")
+    def require_alive(self) -> None:
+        if not self._process.is_alive():
+            raise WorkerLostError(self._cause_of_death())
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the reply, and read it."""
+        if not self.wait(timeout):
+            raise WorkerLostError.after(timeout)
         return self.read()
 
     def pin(self, cores: set[int]) -> None:

@@ -29,8 +29,10 @@ from trainer.experiments.jobs.job import (
 )
 from trainer.run.build import build_run
 from trainer.run.environments import training_factory
+from trainer.run.hardware import limit_threads
 from trainer.run.settings import Settings
 from trainer.run.stored_config import effective_config, is_users_setting
+from trainer.system.machine import DEFAULT_THREAD_LIMIT
 from trainer.system.progress import PlainLines
 from trainer.system.shortages import shortage
 
@@ -98,6 +100,7 @@ def _rehearse(job: Job) -> Rehearsal:
 
 
 def _train(job: Job) -> None:
+    limit_threads(job.threads or DEFAULT_THREAD_LIMIT)  # the cores that its pool counts it for
     with applied(job.statements, find_modules=False) as (settings, _):
         training.train(dataclasses.replace(settings, output_dir=job.folder))
 
