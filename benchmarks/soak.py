@@ -1,4 +1,4 @@
-"""Kill runs at random moments, resume them, and compare each with one that was left alone."""
+"""Kill runs at random moments, resume them, and compare each with a plain one left alone."""
 
 import argparse
 import json
@@ -11,19 +11,32 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.processes import ENTRY
+from benchmarks.processes import ENTRY, ROOT
 
 _COMMON = ["train_rl.checkpoint_every = 1", "train_rl.eval_episodes = 2", "train_rl.n_epochs = 30"]
+# Between them: workers that act, compiled loops of updates, a compiled rollout, and learning during
+# a step. The run that is left alone takes its steps one by one on DummyVecEnv, with one thread.
 _RUNS = {
-    "ppo_pendulum.gin": ["PPO.n_steps = 64", "train_rl.steps_per_epoch = 512"],
-    "rainbow_cartpole.gin": ["train_rl.steps_per_epoch = 256", "DQN.gradient_steps = 16"],
-    "sac_pendulum.gin": ["train_rl.steps_per_epoch = 70", "SAC.buffer_size = 700"],
+    "configs/ppo_cartpole.gin": ["train_rl.steps_per_epoch = 2048"],
+    "configs/rainbow_cartpole.gin": ["train_rl.steps_per_epoch = 256", "DQN.gradient_steps = 16"],
+    "configs/sac_pendulum.gin": [
+        "train_rl.steps_per_epoch = 70",
+        "SAC.buffer_size = 700",
+        "train_rl.n_envs = 1",
+        "SAC.train_freq = 1",
+        "SAC.gradient_steps = 1",
+    ],
+    "examples/coin_grid.gin": [
+        "train_rl.steps_per_epoch = 16384",
+        "train_rl.vec_env_class = @NativeVecEnv",
+    ],
 }
+_PLAIN = ["--vec_env_class=DummyVecEnv", "--num_threads=1"]
 
 
-def _start(config: str, folder: Path) -> subprocess.Popen[str]:
-    flags = [f"--config_file={config}", f"--output_dir={folder}"]
-    flags += [f"--config={binding}" for binding in _COMMON + _RUNS[config]]
+def _start(config: str, folder: Path, *flags: str) -> subprocess.Popen[str]:
+    flags += f"--config_file={ROOT / config}", f"--output_dir={folder}"
+    flags += tuple(f"--config={binding}" for binding in _COMMON + _RUNS[config])
     return subprocess.Popen(
         [*ENTRY, *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -61,9 +74,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         while len(kills) < arguments.kills:
             config = list(_RUNS)[(runs + arguments.seed) % len(_RUNS)]
-            whole, folder = Path(root, config), Path(root, str(runs))
+            whole, folder = Path(root, Path(config).stem), Path(root, str(runs))
             if not whole.exists():
-                _start(config, whole).communicate()
+                _start(config, whole, *_PLAIN).communicate()
             while len(kills) < arguments.kills and (
                 how := _disturb(_start(config, folder), folder, rng)
             ):

@@ -233,3 +233,10 @@ def test_learning_during_a_step_changes_no_result(options, pending, monkeypatch,
     found = outcome(tmp_path / "workers", algorithm=algorithm, vec_env_class=subproc())
     assert set(is_pending) == pending
     assert found == outcome(tmp_path / "plain", algorithm=algorithm)
+
+
+@pytest.mark.parametrize(("use_sde", "says"), [(False, "by themselves"), (True, "at every step")])
+def test_check_says_whether_the_policy_allows_stretches(use_sde, says, cli):
+    flags = f"--config=PPO.use_sde = {use_sde}", "--vec_env_class=DummyVecEnv"
+    status, out, _ = cli("check", "--config_file=ppo_pendulum.gin", *flags)
+    assert status == 0 and says in out

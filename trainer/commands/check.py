@@ -38,7 +38,7 @@ def main(flags: FlagValues) -> None:
             if flags.print_graphs:
                 _print_graphs(functions)
             summaries = [("function", function.summary()) for function in functions]
-            described = _describe(run) + _describe_compiling(run)
+            described = _describe(run) + _describe_compiling(run) + _describe_acting(run, functions)
             for heading, text in described + summaries + [("advice", one) for one in advice]:
                 print(f"# {heading + ':':<14}{text}".replace("\n", f"\n# {'':<14}"))
             checked = "dataset" if settings.has_only_data else "environment"
@@ -117,6 +117,19 @@ def _describe_compiling(run: "LiveRun") -> list[tuple[str, str]]:
     else:
         return []
     return [("native", "\n".join(lines))]
+
+
+def _describe_acting(run: "LiveRun", functions: list["Captured"]) -> list[tuple[str, str]]:
+    """Whether the policy, which an online run's first function calls, can leave the trainer."""
+    from trainer.envs.vector.stretch import SHORTEST_STRETCH
+    from trainer.run.stretches import portable_program
+
+    if run.clock.offline or run.agent.algorithm.cycle_steps < SHORTEST_STRETCH:
+        return []
+    variant = functions[0].replayable()
+    if variant and portable_program(variant):
+        return [("acting", "workers and compiled environments can run this policy by themselves")]
+    return [("acting", "this policy needs the trainer at every step (see docs/collecting.md)")]
 
 
 def _on_one_line(space: object) -> str:

@@ -51,6 +51,12 @@ class _Compiled(NamedTuple):
     noise: Noise
 
 
+def portable_program(variant: Variant) -> Program | None:
+    """The program of a variant of acting, if it can run for some environments alone."""
+    program = variant.replay.run
+    return program if isinstance(program, Program) and program.row_routine else None
+
+
 class Stretches:
     """Has the backend take an actor's steps, whenever that can be done."""
 
@@ -93,8 +99,8 @@ class Stretches:
     def _compiled_for(self, variant: Variant) -> _Compiled | None:
         if self._compiled and self._compiled.variant is variant:
             return self._compiled
-        program, draws = variant.replay.run, variant.replay.draws
-        if not isinstance(program, Program) or program.row_routine is None:
+        program, draws = portable_program(variant), variant.replay.draws
+        if program is None or program.row_routine is None:
             return None
         noise = {f"{NOISE}{number}": draw.dense.numpy() for number, draw in enumerate(draws)}
         arrays = self._actor.arrays | noise
