@@ -84,3 +84,48 @@ def test_a_loop_names_the_update_whose_loss_is_not_finite(loops, tmp_path):
     with run, pytest.raises(trainer.RunError, match="loss/odd became inf in gradient step 9,"):
         run.train_epoch()
     assert loops
+
+
+def test_an_update_that_branches_on_the_clock_takes_each_branch(tmp_path):
+    class Delayed(trainer.DQN):
+        def build(self):
+            super().build()
+            self.register_buffer("taken", torch.zeros(()))
+
+        def update(self, batch):
+            if self.setup.clock.gradient_steps % 10 == 0:
+                self.taken.add_(1)
+            return super().update(batch)
+
+    algorithm = functools.partial(Delayed, gradient_steps=16, learning_starts=0, batch_size=8)
+    with held(tmp_path, algorithm=algorithm, eval_every=0) as run:
+        assert run.train_epoch()["gradient_steps"] == 128 and run.algorithm.taken == 13
+
+
+def test_a_ring_of_the_users_own_is_asked_for_one_batch_at_a_time(tmp_path):
+    sizes = set()
+
+    class Noting(trainer.Experience):
+        def batch(self, indices, *args):
+            sizes.add(len(indices))
+            return super().batch(indices, *args)
+
+    class WithOwnRing(trainer.DQN):
+        def make_experience(self):
+            ring = super().make_experience()
+            ring.__class__ = Noting
+            return ring
+
+    algorithm = functools.partial(WithOwnRing, gradient_steps=8, learning_starts=0, batch_size=8)
+    with held(tmp_path, algorithm=algorithm, eval_every=0) as run:
+        run.train_epoch()
+    assert sizes == {8}
+
+
+def test_samples_may_be_tensors(tmp_path):
+    class WithTensors(trainer.PPO):
+        def samples(self, experience, lam):
+            samples, rows = super().samples(experience, lam)
+            return samples.map(torch.as_tensor), rows
+
+    assert outcome(tmp_path / "tensors", ppo(WithTensors)) == outcome(tmp_path / "arrays", ppo())

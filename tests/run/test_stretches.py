@@ -4,8 +4,10 @@ import functools
 import os
 import signal
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 
 import trainer
 from support import envs
@@ -171,6 +173,46 @@ def test_environments_that_wait_for_each_other_go_on(stretches, monkeypatch, tmp
     settings |= RANKED | {"algorithm": small("PPO", n_steps=32)}
     outcome(tmp_path / "run", vec_env_class=subproc(timeout=20), **settings)
     assert stretches
+
+
+def test_a_signal_ends_a_stretch_in_which_one_worker_waits_for_another(tmp_path, monkeypatch):
+    order = trainer.SubprocVecEnv._order
+
+    def uneven(self, worker, orders):
+        """In a whole rollout, worker 0 replies after one step, and worker 1 goes on."""
+        if orders.steps == 32:
+            orders = orders._replace(seconds=orders.seconds * worker)
+            os.kill(os.getpid(), signal.SIGTERM)
+        return order(self, worker, orders)
+
+    monkeypatch.setattr(remote_backend, "_LONGEST_PIECE_SECONDS", 0.2)
+    monkeypatch.setattr(trainer.SubprocVecEnv, "_order", uneven)
+    settings = RANKED | {"env_class": envs.Partner, "env_kwargs": {"folder": str(tmp_path)}}
+    settings |= {"algorithm": small("PPO", n_steps=32), "n_epochs": 9}
+    with pytest.raises(SystemExit):
+        outcome(tmp_path / "run", vec_env_class=subproc(timeout=5), **settings)
+    assert any((tmp_path / "run").glob("checkpoints/*"))
+
+
+def test_infinite_actions_of_both_signs_end_a_stretch_with_an_error(tmp_path):
+    spaces = {"observation_space": envs.UNIT, "action_space": Box(-np.inf, np.inf, (16,))}
+    settings = {"env_class": envs.Spaces, "env_kwargs": spaces, "eval_every": 0}
+    run = held(tmp_path, vec_env_class=subproc(), algorithm=small("PPO", n_steps=96), **settings)
+    with run, pytest.raises(trainer.RunError, match="action became NaN"):
+        run.train_epoch()
+        run.algorithm.policy.head.log_std.data.fill_(200)
+        run.train_epoch()
+
+
+def test_a_call_that_moves_reset_to_python_ends_the_stretches(stretches, tmp_path):
+    def curriculum(run):
+        if run.epoch == 2:
+            run.envs.call("read_files")
+
+    settings = LONG | {"env_class": envs.Masked, "algorithm": small("PPO", n_steps=40)}
+    settings |= {"callbacks": [curriculum]}
+    found = outcome(tmp_path / "native", vec_env_class="NativeVecEnv", **settings)
+    assert stretches and found == outcome(tmp_path / "plain", **settings)
 
 
 @pytest.mark.parametrize("backend", [subproc(), "NativeVecEnv"])

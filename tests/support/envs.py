@@ -282,10 +282,15 @@ class Masked(gym.Env):
     observation_space, action_space = spaces.Box(0, 99, (2,), np.float32), spaces.Discrete(3)
 
     def __init__(self, fails_at=-1):
-        self.fails_at, self.steps = fails_at, 0
+        self.fails_at, self.steps, self.reads_files = fails_at, 0, False
+
+    def read_files(self):
+        self.reads_files = True
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if self.reads_files:
+            os.listdir(".")
         self.x, self.t = int(self.np_random.integers(9)), 0
         return np.array([self.x, self.t], np.float32), {}
 

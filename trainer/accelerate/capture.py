@@ -106,12 +106,12 @@ class Captured:
         return variant.finish(())
 
     def replayable(self) -> Variant | None:
-        """The variant that served the latest call, if it would again and has no effect in Python.
+        """The variant that served the latest call, if it would again and `is_uniform`.
 
         The caller may do the tensor work of its `unchecked_calls` by other means, and `count` them.
         """
         variant = self._latest
-        if variant is None or variant.has_actions or self._is_eager or Observer.current:
+        if variant is None or not variant.is_uniform or self._is_eager or Observer.current:
             return None
         return variant if type(variant.run_script(False)) is tuple else None
 

@@ -50,13 +50,15 @@ class Variant:
             script.act(f"{script.constant(fill)}({scalar.variable})")
         self._gradients = trace.tensors.gradients.install()
         self.has_actions = bool(script.actions or trace.variables)
+        # Whether its calls are all alike, whatever its caller counts between them.
+        self.is_uniform = not (self.has_actions or script.follows_numbers)
         self.script = script
         self.run_script = script.compile(list(trace.variables.values()))
 
     @functools.cached_property
     def loop(self) -> Loop | None:
-        """What makes many of its calls at once, if they have no effect in Python."""
-        return None if self.has_actions else Loop.of(self.replay, self._buffers)
+        """What makes many of its calls at once, if that can be done."""
+        return Loop.of(self.replay, self._buffers) if self.is_uniform else None
 
     @property
     def unchecked_calls(self) -> int:

@@ -132,11 +132,13 @@ class Experience:
 
     def begin(self, obs: Obs, envs: Sequence[int] = ()) -> None:
         """Set the current observation. `envs` leave the episodes they were in, as if truncated."""
+        self.settle()
         self._truncate(envs)
         self._write_obs(self.time % self._rows, obs, continues=False)
 
     def add(self, action: np.ndarray, step: Step) -> None:
         """Store one vector step: the actions, and what followed them."""
+        self.settle()
         row = self.time % self._rows
         columns = self._columns
         columns["action"][row] = action
@@ -216,6 +218,7 @@ class Experience:
 
     def set_aside(self, indices: np.ndarray) -> None:
         """Keep these transitions from samplers and from returns. `batch` can still read them."""
+        self.settle()
         self._flat["skipped"][indices] = True
         self.any_skipped = True
         before = indices[indices >= self.n_envs] - self.n_envs
@@ -319,6 +322,7 @@ class Experience:
 
     def segments(self, since: int) -> Iterator[dict[str, Any]]:
         """The rows written or changed since a time, in pieces of bounded size."""
+        self.settle()
         row_bytes = sum(column[0].nbytes for column in self._columns.values())
         size = max(_SEGMENT_BYTES // row_bytes, 1)
         for first in range(max(since - 1, self.oldest_needed), self.time + 1, size):

@@ -253,10 +253,12 @@ def _online_cycle(
 
 
 def _can_learn_during_a_step(agent: Agent) -> bool:
-    """Whether it samples our own ring, and the start of an episode draws no random number."""
+    """Whether its sampler and its ring are ours, and an episode's start draws no random number."""
     algorithm = agent.algorithm
-    is_replay = isinstance(algorithm, OffPolicy) and type(agent.experience) is Experience
-    return is_replay and has_simple_state(algorithm.policy.head)
+    if not isinstance(algorithm, OffPolicy) or type(agent.experience) is not Experience:
+        return False
+    is_our_sampler = type(getattr(algorithm, "replay", None)).__module__.startswith("trainer.")
+    return is_our_sampler and has_simple_state(algorithm.policy.head)
 
 
 def _episode_evaluators(

@@ -42,6 +42,11 @@ class Script:
         self._variables += 1
         return f"v{self._variables}"
 
+    @property
+    def follows_numbers(self) -> bool:
+        """Whether it reads a number that is known to change, such as a counter."""
+        return self._variables > 0
+
     def require(self, condition: str, subject: str) -> None:
         """Add a guard."""
         self.guards.append(Guard(condition, subject))

@@ -139,7 +139,8 @@ class OffPolicy(Algorithm):
     def _only_updates(self, experience: Experience) -> bool:
         """Whether nothing happens between updates, so that their batches can be drawn together."""
         is_plain = getattr(self.learn_from, "__func__", None) is OffPolicy.learn_from
-        return is_plain and type(self.replay) is Uniform and not experience.any_skipped
+        are_ours = type(self.replay) is Uniform and type(experience) is Experience
+        return is_plain and are_ours and not experience.any_skipped
 
     def _make_sampler(self) -> Uniform:
         sampler = self.sampler or Uniform

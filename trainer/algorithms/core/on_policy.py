@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.accelerate.nests import leaves
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.config.setting_types import FIXED, Count, Positive, Range, Scheduled
 from trainer.envs.spec import Obs
@@ -156,9 +157,12 @@ class OnPolicy(Algorithm):
         if not len(rows):
             return iter(())
         samples = self._on_device(samples)
-        if length is None:
-            return shuffled(rows, size, self.rng, samples.take)
-        return self._sequences(samples, rows, size, length)
+        if length is not None:
+            return self._sequences(samples, rows, size, length)
+        batches = shuffled(rows, size, self.rng, samples.take)
+        if type(samples) is Samples and not any(isinstance(x, Tensor) for x in leaves(samples)):
+            return batches
+        return (batch for batch in batches)  # which `update_each` takes one at a time
 
     def _sequences(
         self, samples: Samples, rows: np.ndarray, size: int, length: int

@@ -86,9 +86,11 @@ class CompiledVecEnv(DummyVecEnv):
         return buffers.step_with_ends(infos) if ended else buffers.plain_step
 
     def shortest_stretch(self, policy: PortablePolicy) -> float:
-        resets_in_python = bool(self.program.module.reset_obstacles)
-        is_ready = self.schedule.allows_stretches and not resets_in_python
-        return SHORTEST_STRETCH if is_ready else math.inf
+        if not self.schedule.allows_stretches or type(self).step is not CompiledVecEnv.step:
+            return math.inf
+        if self._in_python:
+            self._to_rows()  # After a call, that may compile a reset that has to stay in Python.
+        return math.inf if self.program.module.reset_obstacles else SHORTEST_STRETCH
 
     def act(self, stretch: Stretch) -> None:
         schedule = self.schedule

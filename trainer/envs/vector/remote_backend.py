@@ -5,7 +5,7 @@ import collections
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,12 @@ from trainer.envs.vector.stretch import Orders, Piece, PortablePolicy, Stretch
 _LONGEST_PIECE_SECONDS = 1.0
 _POLL_SECONDS = 0.1
 _BYTES_FOR_A_STEP = 250_000  # of weights, which cost about as much to send as one meeting does
+
+
+class _Order(NamedTuple):
+    worker: int
+    request: Any
+    due: float  # when the worker should reply, unless it is in the middle of a step
 
 
 class RemoteVecEnv(GroupedVecEnv):
@@ -116,28 +122,40 @@ class RemoteVecEnv(GroupedVecEnv):
 
         A worker replies after `seconds` at the latest, so a hung step is noticed. It then goes on
         at once, because another's environment may be waiting for its own, as in a game for two.
+        For that reason too, a worker that is overdue after a signal gets the others one more step.
         """
         timeout = self._timeout or math.inf
         seconds = min(_LONGEST_PIECE_SECONDS, timeout / 10)
-
-        def order(worker: int) -> tuple[int, Any, float]:
-            request = self._order(worker, stretch.orders(worker, seconds))
-            return worker, request, time.monotonic() + seconds + timeout
-
+        acting: collections.deque[_Order] = collections.deque()
+        resting: set[int] = set()
+        helped: set[int] = set()
         failed = []
-        acting = collections.deque(map(order, workers))
+
+        def order(worker: int, seconds: float) -> None:
+            request = self._order(worker, stretch.orders(worker, seconds))
+            acting.append(_Order(worker, request, due=time.monotonic() + seconds))
+
+        for worker in workers:
+            order(worker, seconds)
         while acting:
-            worker, request, deadline = acting.popleft()
-            patience = _POLL_SECONDS / (len(acting) + 1)
+            worker, request, due = waiting = acting.popleft()
+            overdue = time.monotonic() - due
             try:
-                piece = self._piece(worker, request, patience, time.monotonic() > deadline)
-                if piece is None:
-                    acting.append((worker, request, deadline))
-                    continue
-                stretch.take(worker, piece)
+                patience = _POLL_SECONDS / (len(acting) + 1)
+                piece = self._piece(worker, request, patience, is_late=overdue > timeout)
+                if piece:
+                    stretch.take(worker, piece)
             except EnvError as error:
                 self._spend_restart(error)
                 failed.append(worker)
-            if not failed and stretch.goes_on(worker):
-                acting.append(order(worker))
+                continue
+            if not piece:
+                acting.append(waiting)
+                while overdue > _POLL_SECONDS and resting - helped:
+                    helped.add(other := min(resting - helped))
+                    order(other, seconds=0)
+            elif stretch.goes_on(worker) and not failed:
+                order(worker, seconds)
+            elif stretch.taken[worker] < stretch.steps:
+                resting.add(worker)
         return failed

@@ -127,31 +127,33 @@ class GroupShare:
     def __call__(self, orders: Orders) -> Piece:
         self._share.start(orders)
         last_infos: list[dict[str, float]] = []
-        error = None
+        error, met_nan = None, False
         try:
-            self._take_steps(orders, last_infos)
+            met_nan = self._take_steps(orders, last_infos)
         except Exception as raised:
             error = portable_error(raised)
         piece = self._share.piece()
         for key in dict.fromkeys(key for info in last_infos for key in info):
             numbers = [info.get(key, math.nan) for info in last_infos]
             piece.at_ends[LAST_INFO + key] = np.array(numbers)
-        return piece._replace(error=error)
+        return piece._replace(error=error, first_nan=piece.steps if met_nan else None)
 
-    def _take_steps(self, orders: Orders, last_infos: list[dict[str, float]]) -> None:
+    def _take_steps(self, orders: Orders, last_infos: list[dict[str, float]]) -> bool:
+        """Returns whether it stopped at a NaN action, which must not reach an environment."""
         run, step, actions, clock = runner(), self._group.step, self._actions, time.perf_counter
         is_float = actions.dtype.kind == "f"
         deadline = clock() + orders.seconds
         for _ in range(orders.steps):
             run(self._acting)
             if is_float and math.isnan(sum(actions.tolist())):
-                return  # It must not reach an environment.
+                return True
             ended: LastInfos = step()
             run(self._recording)
             if ended:
                 last_infos += ended.values()
             if clock() > deadline:
-                return
+                break
+        return False
 
 
 def install(group: Group, policy: PortablePolicy) -> None:
