@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import random
 import signal
@@ -77,9 +78,8 @@ def main() -> None:
             whole, folder = Path(root, Path(config).stem), Path(root, str(runs))
             if not whole.exists():
                 _start(config, whole, *_PLAIN).communicate()
-            while len(kills) < arguments.kills and (
-                how := _disturb(_start(config, folder), folder, rng)
-            ):
+            most = min(len(kills) + math.ceil(arguments.kills / len(_RUNS)), arguments.kills)
+            while len(kills) < most and (how := _disturb(_start(config, folder), folder, rng)):
                 kills.append(how)
             _start(config, folder).communicate()
             if _outcome(folder) != _outcome(whole):

@@ -27,6 +27,7 @@ TASKS = {
     "ppo_acrobot": Task("Acrobot-v1", -90, 8192, "NativeVecEnv"),
     "ppo_pendulum": Task("Pendulum-v1", -200, 4096, "NativeVecEnv"),
     "ppo_lunarlander": Task("LunarLander-v3", 200, 16384, "SubprocVecEnv"),
+    "fastest_halfcheetah": Task("HalfCheetah-v5", 6000, 2500, "SubprocVecEnv"),
 }
 
 
@@ -69,12 +70,20 @@ def _seconds(side: Any, name: str, seed: int) -> float:
     return seconds if result["reached"] else math.inf
 
 
+def _spread(seconds: list[float]) -> str:
+    if not seconds:
+        return "–"
+    return f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
+
+
 def main() -> None:
     from benchmarks.results import table  # which SB3's process should not spend time importing
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.solving", description=__doc__)
-    parser.add_argument("configs", nargs="*", help=f"default: {' '.join(TASKS)}")
+    quick = [name for name in TASKS if name.startswith("ppo")]  # SB3's SAC takes about an hour
+    parser.add_argument("configs", nargs="*", help=f"default: {' '.join(quick)}")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(9), help="default: 0 to 8")
+    parser.add_argument("--peer-seeds", type=int, nargs="*", help="those of them that SB3 runs")
     options = parser.parse_args()
     if unknown := set(options.configs) - set(TASKS):
         parser.error(f"no task {', '.join(unknown)}; the choices are {', '.join(TASKS)}")
@@ -82,14 +91,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:  # each side first warms its caches, untimed
         sb3("ppo_cartpole", 0, folder)
     lines = []
-    for name in options.configs or TASKS:
+    for name in options.configs or quick:
         with tempfile.TemporaryDirectory() as folder:
             ours(name, 0, folder, "train_rl.n_epochs = 1")
-        pairs = [[_seconds(side, name, seed) for side in (ours, sb3)] for seed in options.seeds]
-        sides = list(zip(*pairs, strict=True))
-        each = [f"{statistics.median(s):.1f} ({min(s):.1f} to {max(s):.1f})" for s in sides]
-        ratio = statistics.median(sides[1]) / statistics.median(sides[0])
-        lines.append([f"`{name}`", f"{TASKS[name].target:g}", *each, f"{ratio:.1f}×"])
+        own, peer = [], []
+        for seed in options.seeds:
+            own.append(_seconds(ours, name, seed))
+            if options.peer_seeds is None or seed in options.peer_seeds:
+                peer.append(_seconds(sb3, name, seed))
+        ratio = f"{statistics.median(peer) / statistics.median(own):.1f}×" if peer else "–"
+        lines.append([f"`{name}`", f"{TASKS[name].target:g}", _spread(own), _spread(peer), ratio])
     print(table(["config", "target", "our seconds", "SB3's", "ratio of the medians"], lines))
 
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO on the Zoo's settings, until an evaluation reaches the target."""
+"""Stable-Baselines3's PPO or SAC on the Zoo's settings, until an evaluation reaches the target."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -15,17 +15,19 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from benchmarks.solving import EPISODES, TASKS, Task
 
-# From `hyperparams/ppo.yml` of the RL Baselines3 Zoo: environments, steps, normalised, the rest.
-_ZOO: dict[str, tuple[int, int, bool, dict[str, Any]]] = {
+# From the RL Baselines3 Zoo's `hyperparams/`: algorithm, environments, steps, normalised, the rest.
+_ZOO: dict[str, tuple[Any, int, int, bool, dict[str, Any]]] = {
     "CartPole-v1": (
+        PPO,
         8,
         100_000,
         False,
         {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
         | {"learning_rate": LinearSchedule(1e-3, 0, 1), "clip_range": LinearSchedule(0.2, 0, 1)},
     ),
-    "Acrobot-v1": (16, 1_000_000, True, {"n_steps": 256, "n_epochs": 4, "gae_lambda": 0.94}),
+    "Acrobot-v1": (PPO, 16, 1_000_000, True, {"n_steps": 256, "n_epochs": 4, "gae_lambda": 0.94}),
     "Pendulum-v1": (
+        PPO,
         4,
         100_000,
         False,
@@ -33,11 +35,13 @@ _ZOO: dict[str, tuple[int, int, bool, dict[str, Any]]] = {
         | {"use_sde": True, "sde_sample_freq": 4},
     ),
     "LunarLander-v3": (
+        PPO,
         16,
         1_000_000,
         False,
         {"n_steps": 1024, "n_epochs": 4, "gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01},
     ),
+    "HalfCheetah-v5": (SAC, 1, 1_000_000, False, {"learning_starts": 10_000}),
 }
 
 
@@ -66,6 +70,7 @@ class _Judge(BaseCallback):
         self.due = steps + self.task.every
         self.result |= {"steps": steps, "reached": bool(score >= self.task.target)}
         self.result["eval_seconds"] += time.perf_counter() - started
+        print(f"{steps:,} steps, {time.process_time():.0f} s of CPU: {score:.0f}", file=sys.stderr)
 
     _on_training_end = _on_rollout_start
 
@@ -75,12 +80,12 @@ class _Judge(BaseCallback):
 
 def main(name: str, seed: int, folder: str) -> None:
     task = TASKS[name]
-    n_envs, steps, is_normalized, settings = _ZOO[task.env]
+    algorithm, n_envs, steps, is_normalized, settings = _ZOO[task.env]
     torch.set_num_threads(1)
     envs = _envs(task, n_envs, seed)
     if is_normalized:
         envs = VecNormalize(envs)
-    model = PPO("MlpPolicy", envs, seed=seed, device="cpu", **settings)
+    model = algorithm("MlpPolicy", envs, seed=seed, device="cpu", **settings)
     model.learn(steps, judge := _Judge(task, seed)).save(f"{folder}/model")
     print(json.dumps(judge.result))
 

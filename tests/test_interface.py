@@ -14,11 +14,13 @@ FOR_PYTHON = """Run evaluate export load_policy ConfigError RunError
 OnPolicy OffPolicy Curiosity Optimizer Target Scheduled
 Samples Batch Experience Clock Metrics configurable critic_metrics check_shapes standardized td_loss
 Temperature QFunctions Distribution Head StochasticHead SoftHead DeterministicHead QHead
-FIXED Count Fraction Positive Range""".split()
+FIXED Count Fraction Positive Range
+Activation CountOrZero NonNegative Recurrent Sizes UnitScale Windows mlp""".split()
 FOR_GIN = """train_rl PPO A2C REINFORCE AWR DQN DDPG TD3 SAC REDQ DroQ TQC BC CQL IQL
 EpisodicCuriosity ICM RND NatureCNN ImpalaCNN Uniform WithoutReplacement Slices Prioritized
 Hindsight SubprocVecEnv ThreadedVecEnv DummyVecEnv RayVecEnv NativeVecEnv Atari BitFlip Doom Maze
-FrameStack HideEntries EarlyStopping linear exponential""".split()
+FrameStack HideEntries EarlyStopping linear exponential
+PQN TD7 CrossQ LagrangianPPO LossAdjusted MotionCNN SmallCNN Offers""".split()
 
 
 def test_these_are_the_public_names():

@@ -13,11 +13,15 @@ from .errors import ConfigError as ConfigError, RunError as RunError
 
 # Users name it in gin.
 from .algorithms.ppo import PPO as PPO
+from .algorithms.lagrangian_ppo import LagrangianPPO as LagrangianPPO
 from .algorithms.a2c import A2C as A2C, REINFORCE as REINFORCE
 from .algorithms.awr import AWR as AWR
 from .algorithms.dqn import DQN as DQN
+from .algorithms.pqn import PQN as PQN
 from .algorithms.td3 import DDPG as DDPG, TD3 as TD3
+from .algorithms.td7 import TD7 as TD7
 from .algorithms.sac import SAC as SAC, REDQ as REDQ, DroQ as DroQ
+from .algorithms.crossq import CrossQ as CrossQ
 from .algorithms.tqc import TQC as TQC
 from .algorithms.bc import BC as BC
 from .algorithms.cql import CQL as CQL
@@ -25,13 +29,18 @@ from .algorithms.iql import IQL as IQL
 from .curiosity.episodic import EpisodicCuriosity as EpisodicCuriosity
 from .curiosity.icm import ICM as ICM
 from .curiosity.rnd import RND as RND
-from .networks.encoders import NatureCNN as NatureCNN, ImpalaCNN as ImpalaCNN
+from .networks.encoders import (
+    NatureCNN as NatureCNN,
+    MotionCNN as MotionCNN,
+    ImpalaCNN as ImpalaCNN,
+    SmallCNN as SmallCNN,
+)
 from .experience.samplers import (
     Uniform as Uniform,
     WithoutReplacement as WithoutReplacement,
     Slices as Slices,
 )
-from .experience.prioritized import Prioritized as Prioritized
+from .experience.prioritized import Prioritized as Prioritized, LossAdjusted as LossAdjusted
 from .experience.hindsight import Hindsight as Hindsight
 from .envs.vector.subproc import SubprocVecEnv as SubprocVecEnv
 from .envs.vector.grouped import ThreadedVecEnv as ThreadedVecEnv, DummyVecEnv as DummyVecEnv
@@ -41,6 +50,7 @@ from .envs.atari import Atari as Atari
 from .envs.bit_flip import BitFlip as BitFlip
 from .envs.doom import Doom as Doom
 from .envs.maze import Maze as Maze
+from .envs.offers import Offers as Offers
 from .envs.wrappers import FrameStack as FrameStack, HideEntries as HideEntries
 from .run.early_stopping import EarlyStopping as EarlyStopping
 from .config.schedules import linear as linear, exponential as exponential
@@ -48,7 +58,12 @@ from .config.schedules import linear as linear, exponential as exponential
 # Users need it to extend the trainer.
 from .algorithms.core.on_policy import OnPolicy as OnPolicy, Samples as Samples
 from .algorithms.core.off_policy import OffPolicy as OffPolicy, critic_metrics as critic_metrics
-from .algorithms.core.learner import Metrics as Metrics, configurable as configurable
+from .algorithms.core.algorithm import Recurrent as Recurrent
+from .algorithms.core.learner import (
+    Metrics as Metrics,
+    Sizes as Sizes,
+    configurable as configurable,
+)
 from .algorithms.core.clock import Clock as Clock
 from .algorithms.core.losses import (
     check_shapes as check_shapes,
@@ -59,6 +74,8 @@ from .algorithms.core.temperature import Temperature as Temperature
 from .curiosity.base import Curiosity as Curiosity
 from .experience.batches import Batch as Batch
 from .experience.ring import Experience as Experience
+from .experience.samplers import Windows as Windows
+from .networks.layers import Activation as Activation, UnitScale as UnitScale, mlp as mlp
 from .networks.critics import QFunctions as QFunctions
 from .networks.distributions import Distribution as Distribution
 from .networks.heads import (
@@ -73,7 +90,9 @@ from .networks.target import Target as Target
 from .config.setting_types import (
     FIXED as FIXED,
     Count as Count,
+    CountOrZero as CountOrZero,
     Fraction as Fraction,
+    NonNegative as NonNegative,
     Positive as Positive,
     Range as Range,
     Scheduled as Scheduled,

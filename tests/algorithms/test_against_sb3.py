@@ -5,8 +5,10 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
+from sb3_contrib.common.torch_layers import BatchRenorm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutBufferSamples
 
@@ -209,3 +211,67 @@ def test_sac():
     assert_same_gradient(ours.temperature.optimizer, [model.log_ent_coef.grad])
     expected = torch.cat([p.grad.reshape(-1) for p in model.actor.parameters()])
     np.testing.assert_allclose(ours.actor_optimizer.first_moment, expected, rtol=1e-3, atol=1e-5)
+
+
+def renorm_state(networks, names):
+    """These tensors of their separate networks' BatchRenorm layers, stacked as in our ensemble."""
+    layers = zip(*([m for m in net if isinstance(m, BatchRenorm)] for net in networks), strict=True)
+    return [torch.stack([names(m)[i][None] for m in same]) for same in layers for i in range(2)]
+
+
+@pytest.mark.parametrize("passes", [0, 200_000], ids=["batch norm", "renormalised"])
+def test_crossq(passes):
+    # Once warm, they leave eps out of two terms of the paper's formula. That shows unless it is far
+    # below every variance, and a dead ReLU has none.
+    eps = {"batch_norm_eps": 1e-9 if passes else 1e-3}
+    activation = torch.nn.Tanh if passes else torch.nn.ReLU
+    policy = {"net_arch": {"pi": [32, 32], "qf": [32, 32]}, "activation_fn": activation} | eps
+    model = sb3_contrib.CrossQ(
+        "MlpPolicy", Spaces(OBS, BOX), buffer_size=1000, policy_delay=1, policy_kwargs=policy
+    )
+    model.set_logger(Logger(None, []))
+    sizes = {"hidden_sizes": [32, 32], "critic_hidden_sizes": [32, 32]}
+    ours = trainer.CrossQ(
+        Setup(EnvSpec.of(OBS, BOX)), **sizes, **eps, activation=activation.__name__.lower()
+    )
+    for layer in model.policy.modules():
+        if isinstance(layer, BatchRenorm):
+            layer.steps += passes
+            layer.ra_mean.uniform_(-0.5, 0.5), layer.ra_var.uniform_(0.05, 2)
+            layer.scale.data.uniform_(0.7, 1.3), layer.bias.data.uniform_(-0.2, 0.2)
+
+    def statistics():
+        of_actor = [x for x in model.actor.buffers() if x.ndim]
+        return of_actor + renorm_state(model.critic.q_networks, lambda m: (m.ra_mean, m.ra_var))
+
+    def of_critic(of):
+        norms = renorm_state(model.critic.q_networks, lambda m: (of(m.scale), of(m.bias)))
+        return stacked(model.critic, of) + norms
+
+    buffers = [*ours.policy.body.buffers(), *ours.critic.ensemble.buffers()]
+    load([x for x in buffers if x.ndim], statistics())
+    [x.fill_(passes) for x in buffers if not x.ndim]
+    load(ours.policy.parameters(), model.actor.parameters())
+    load(ours.critic.parameters(), of_critic(lambda p: p))
+    batch, critic_gradients = replay_batch(model, torch.rand(ROWS, 2) * 2 - 1), []
+    model.critic.optimizer.register_step_pre_hook(
+        lambda *_: critic_gradients.extend(of_critic(lambda p: p.grad.clone()))
+    )
+    model.actor.action_dist.epsilon = 0.0
+    torch.manual_seed(1)
+    model.train(1)
+    torch.manual_seed(1)
+    metrics = ours.update(batch, with_actor=True)
+
+    assert ours.captured[0].fallback is None
+    for tag in ("critic", "actor"):
+        theirs = model.logger.name_to_value[f"train/{tag}_loss"]
+        assert metrics[f"loss/{tag}"] == pytest.approx(theirs, rel=1e-3)
+    for optimizer, gradients, theirs in [
+        (ours.critic_optimizer, critic_gradients, model.critic.optimizer),
+        (ours.actor_optimizer, [p.grad for p in model.actor.parameters()], model.actor.optimizer),
+    ]:
+        expected = torch.cat([g.reshape(-1) for g in gradients])
+        assert (optimizer.first_moment - expected).norm() < 2e-3 * expected.norm()
+        assert optimizer.betas == theirs.defaults["betas"]
+    torch.testing.assert_close([x for x in buffers if x.ndim], statistics())

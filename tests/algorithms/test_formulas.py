@@ -195,11 +195,87 @@ def test_tqc():
     assert seeded(algorithm.actor_loss, b, 0.3)[0] == pytest.approx(float(actor), rel=1e-5)
 
 
+def test_td7():
+    algorithm, b = build("TD7", False)
+    algorithm.clip_range.copy_(torch.tensor([-0.05, 0.3]))
+    s, later = b.obs["observation"], b.next_obs["observation"]
+
+    def unit(x):
+        return x / x.abs().mean(1, keepdim=True)
+
+    def pi(actor, s):
+        head = actor.head
+        return head.output(head.hidden(torch.cat([unit(head.first[0](s)), z(actor, s)], 1))).tanh()
+
+    def z(actor, s):
+        return unit(actor.head.embed[:2](s))
+
+    def q(critic, actor, s, a):
+        seen = [critic.embed(torch.cat([z(actor, s), a], 1)), z(actor, s)]
+        return [
+            rest(torch.cat([unit(first[0](torch.cat([s, a], 1))), *seen], 1))[:, 0]
+            for first, rest in zip(critic.firsts, critic.rests, strict=True)
+        ]
+
+    old_actor, old_critic = algorithm.actor_target.network, algorithm.critic_target.network
+    noise = (0.2 * seeded(torch.randn, ROWS, 2)).clamp(-0.5, 0.5)
+    least = torch.minimum(
+        *q(old_critic, old_actor, later, (pi(old_actor, later) + noise).clamp(-1, 1))
+    )
+    assert (least != least.clamp(-0.05, 0.3)).any()
+    y = b.reward + b.discount * least.clamp(-0.05, 0.3)
+    errors = [one - y for one in q(algorithm.critic, algorithm.actor, s, b.action)]
+    expected = sum(b.weight[i] * huber(one[i]) for one in errors for i in range(ROWS)) / ROWS
+    loss, logged = seeded(algorithm.critic_loss, b)
+    assert loss == pytest.approx(float(expected), rel=1e-5)
+    torch.testing.assert_close(logged["td_error"], torch.maximum(*map(abs, errors)))
+    torch.testing.assert_close(algorithm.seen_range, torch.stack([y.min(), y.max()]))
+
+    values = q(algorithm.critic, algorithm.actor, s, pi(algorithm.actor, s))
+    assert algorithm.actor_loss(b) == pytest.approx(-float(sum(values).mean()) / 2, rel=1e-5)
+    w = algorithm.embed_action(torch.cat([algorithm.embed_state(s), b.action], 1))
+    expected = (w - algorithm.embed_state(later)).square().mean()
+    assert algorithm.embedding_loss(b) == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_td7_keeps_three_generations_of_its_embeddings():
+    algorithm, _ = build("TD7", False)
+    algorithm.seen_range.copy_(torch.tensor([-2.0, 3.0]))
+
+    def generations():
+        actors = algorithm.actor, algorithm.actor_target.network
+        critics = algorithm.critic, algorithm.critic_target.network
+        fs = [algorithm.embed_state, *(actor.head.embed for actor in actors)]
+        gs = [algorithm.embed_action, *(critic.embed for critic in critics)]
+        return [(f[1].bias.tolist(), g[1].bias.tolist()) for f, g in zip(fs, gs, strict=True)]
+
+    live, copied, older = generations()
+    assert live != copied != older and algorithm.clip_range.tolist() == [0, 0]
+    algorithm.next_generation()
+    assert generations() == [live, live, copied] and algorithm.clip_range.tolist() == [-2, 3]
+
+
+def test_lagrangian_ppo():
+    algorithm, b = build("LagrangianPPO", True)
+    extras = {"cost_advantage": 7 * b.weight, "multiplier": torch.full((ROWS,), 3.0)}
+    samples = Samples(b.obs, b.action, None, None, None, b.reward, extras=extras)
+    of_reward, of_cost = ((x - x.mean()) / x.std() for x in (b.reward, b.weight))
+    torch.testing.assert_close(algorithm.advantage(samples), (of_reward - 3 * of_cost) / 4)
+
+    multipliers = []
+    for cost in (4.5, 300, 3, 0, 0, 0):  # against a limit of 3
+        algorithm.move_multiplier(cost)
+        multipliers.append(algorithm.multiplier)
+    assert multipliers == pytest.approx([0.025 + 0.25, 0.075 + 0.5, 0.075, 0, 0, 0])
+    assert algorithm.integral == 0
+
+
 @pytest.mark.parametrize(
-    ("name", "discrete"), [p for p in PAIRS if p[0] not in ("PPO", "A2C", "REINFORCE")]
+    ("name", "discrete"), [p for p in PAIRS if p[0] not in ("PPO", "A2C", "REINFORCE", "PQN")]
 )
 def test_each_loss_moves_only_its_own_parameters(name, discrete, monkeypatch):
     algorithm, b = build(name, discrete)
+    of_policy = [p for p in algorithm.policy.parameters() if p.requires_grad]
     step, moved = trainer.Optimizer.step, []
 
     def watched(optimizer, loss):
@@ -216,10 +292,7 @@ def test_each_loss_moves_only_its_own_parameters(name, discrete, monkeypatch):
         )
         if moved[-1] == {"critic"}:  # and its target is a constant
             assert not any(
-                g is not None
-                for g in torch.autograd.grad(
-                    loss, list(algorithm.policy.parameters()), allow_unused=True
-                )
+                g is not None for g in torch.autograd.grad(loss, of_policy, allow_unused=True)
             )
 
     monkeypatch.setattr(trainer.Optimizer, "step", lambda *args: watched(*args))
@@ -228,6 +301,9 @@ def test_each_loss_moves_only_its_own_parameters(name, discrete, monkeypatch):
     else:
         algorithm.update(b, **({} if name in ("DQN", "TQC") else {"with_actor": True}))
     expected = {"DQN": ["policy"], **dict.fromkeys(["AWR", "DDPG", "TD3"], ("critic", "policy"))}
+    if name == "TD7":
+        assert moved == [{"embed_state", "embed_action"}, {"critic"}, {"policy"}]
+        return
     assert moved == [{part} for part in expected.get(name, ["critic", "policy", "temperature"])]
 
 

@@ -8,8 +8,9 @@ import torch
 
 import trainer
 from support import envs
-from support.runs import ON_POLICY, PAIRS, RAINBOW, held, metrics, small, train
+from support.runs import ON_ROLLOUTS, PAIRS, RAINBOW, held, metrics, small, train
 from trainer.algorithms.core.algorithm import Algorithm
+from trainer.algorithms.td7 import embedding
 from trainer.experience.ring import Experience
 
 GAMMA = 0.7
@@ -23,20 +24,23 @@ every_algorithm = pytest.mark.parametrize(("name", "discrete", "options"), CASES
 def learned(tmp_path):
     def learn(env, name, discrete, options):
         settings = {"gamma": GAMMA, "learning_rate": trainer.linear(1e-2), "hidden_sizes": [32]}
-        if name not in ON_POLICY:
+        settings |= {"learning_rate": trainer.linear(3e-3)} if name == "TD7" else {}
+        if name not in ON_ROLLOUTS:
             settings |= {
                 "buffer_size": 2000,
                 "batch_size": 32,
                 "train_freq": 2,
                 "gradient_steps": 2,
             }
-            settings |= {"tau": 0.05} if name != "DQN" else {}
-            settings |= {"ent_coef": 0.01} if name in ("SAC", "REDQ", "DroQ", "TQC") else {}
-            settings |= {"action_noise": 0.7} if name in ("DDPG", "TD3") else {}
+            settings |= {"tau": 0.05} if name not in ("DQN", "TD7", "CrossQ") else {}
+            settings |= (
+                {"ent_coef": 0.01} if name in ("SAC", "REDQ", "DroQ", "TQC", "CrossQ") else {}
+            )
+            settings |= {"action_noise": 0.7} if name in ("DDPG", "TD3", "TD7") else {}
         elif name == "AWR":
             settings |= {"critic_steps": 10, "actor_steps": 10, "buffer_size": 256}
         algorithm = small(name, **settings | options)
-        steps = 8000 if name in ON_POLICY else 3000
+        steps = 8000 if name in ON_ROLLOUTS else 3000
         with held(
             tmp_path,
             env_class=env,
@@ -58,7 +62,7 @@ def learned(tmp_path):
 def value(algorithm, observation):
     obs = {"observation": torch.tensor([observation]).float()}
     if isinstance(algorithm, trainer.OnPolicy):
-        return algorithm.network(obs)[1].item()
+        return algorithm.estimate_value(obs).item()
     if isinstance(algorithm, trainer.DQN):
         return (
             algorithm.policy.head(algorithm.policy.body(obs["observation"]), None, 0)
@@ -67,6 +71,8 @@ def value(algorithm, observation):
             .item()
         )
     action, _ = algorithm.policy.act(obs, {}, deterministic=True)
+    if isinstance(algorithm, trainer.TD7):
+        return algorithm.critic(obs, embedding(algorithm.actor, obs), action).mean().item()
     return algorithm.critic(obs, action).mean().item()
 
 

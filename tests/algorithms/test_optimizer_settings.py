@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import trainer
-from support.runs import ALGORITHMS, metrics, small, train
+from support.runs import ALGORITHMS, DISCRETE_ONLY, metrics, small, train
 from trainer.algorithms.core.learner import Setup
 from trainer.algorithms.core.state import AlgorithmState
 from trainer.envs.spec import EnvSpec
@@ -32,7 +32,7 @@ def optimizers_of(learner):
     "name", [*ALGORITHMS, "BC", "CQL", "IQL", "ICM", "RND", "EpisodicCuriosity"]
 )
 def test_every_optimiser_follows_the_settings_and_keeps_its_algorithms_defaults(name):
-    make = functools.partial(build, getattr(trainer, name), name == "DQN", hidden_sizes=[4])
+    make = functools.partial(build, getattr(trainer, name), name in DISCRETE_ONLY, hidden_sizes=[4])
     pairs = list(zip(optimizers_of(make()), optimizers_of(make(**ADAMW)), strict=True))
     assert pairs
     for usual, chosen in pairs:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import nn
 
 import trainer
 from support.envs import Walk
-from support.runs import ROOT, held, metrics, small, train
+from support.runs import held, metrics, small, train
 from trainer.algorithms.core import losses
 
 
@@ -181,9 +182,9 @@ def test_a_faulty_head_is_refused_before_training(settings, discrete, message, t
         train(tmp_path, algorithm=small("PPO", **settings), env_kwargs={"discrete": discrete})
 
 
-@pytest.mark.parametrize("name", ["PPO", "SAC"])
+@pytest.mark.parametrize("name", ["PPO", "SAC", "PQN", "TD7", "CrossQ", "LagrangianPPO"])
 def test_a_copy_of_our_file_trains_the_same_with_public_imports_only(name, cli):
-    source = (ROOT / f"trainer/algorithms/{name.lower()}.py").read_text("utf-8")
+    source = Path(sys.modules[getattr(trainer, name).__module__].__file__).read_text("utf-8")
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             assert not any(alias.name.startswith("trainer.") for alias in node.names)
@@ -192,7 +193,8 @@ def test_a_copy_of_our_file_trains_the_same_with_public_imports_only(name, cli):
             assert {alias.name for alias in node.names} <= set(trainer.__all__)
 
     def run(folder, reference, first_line=""):
-        settings = {"env_name": "Pendulum-v1", "n_envs": 2, "steps_per_epoch": 32, "n_epochs": 1}
+        settings = {"env_class": "support.envs:Walk", "env_kwargs": {"discrete": name == "PQN"}}
+        settings |= {"n_envs": 2, "steps_per_epoch": 32, "n_epochs": 1}
         settings |= {"vec_env_class": "DummyVecEnv", "eval_every": 0, "accelerate": False}
         lines = [first_line, f"train_rl.algorithm = @{reference}"]
         lines += [f"train_rl.{key} = {value!r}" for key, value in settings.items()]
@@ -203,7 +205,7 @@ def test_a_copy_of_our_file_trains_the_same_with_public_imports_only(name, cli):
         return metrics(folder)
 
     module = f"my_{name.lower()}"
-    for cls in ("PPO", "SAC", "REDQ", "DroQ"):  # Gin would keep the names, for later tests too.
+    for cls in {name, "REDQ", "DroQ"}:  # Gin would keep the names, for later tests too.
         source = source.replace(cls, f"My{cls}")
     Path(f"{module}.py").write_text(source, "utf-8")
     assert run("copy", f"My{name}", f"import {module}") == run("ours", name)

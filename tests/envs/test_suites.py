@@ -12,7 +12,7 @@ from trainer.envs.factory import EnvFactory
 
 NEEDS = {"bullet": "pybullet_envs_gymnasium", "pong": "ale_py", "minigrid": "minigrid"}
 NEEDS |= {"lunarlander": "Box2D", "hopper": "mujoco", "cheetah": "mujoco", "walker": "mujoco"}
-NEEDS |= {"vizdoom": "vizdoom"}
+NEEDS |= {"vizdoom": "vizdoom", "minatar": "minatar"}
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.gin")))
@@ -48,6 +48,21 @@ def test_a_suite_trains_in_workers(name, module, tmp_path):
         tmp_path, env_name=name, vec_env_class="SubprocVecEnv", eval_episodes=1, eval_max_steps=50
     )
     assert metrics(tmp_path)[-1]["eval/episode_length"] >= 1
+
+
+def test_minatar_trains_in_workers_and_its_episodes_depend_on_their_seeds_alone(tmp_path, caplog):
+    pytest.importorskip("minatar")
+    name, always_sticky = "MinAtar/Breakout-v1", {"sticky_action_prob": 1}
+    env, _ = EnvFactory.resolve(name, kwargs=always_sticky).rendering().build(0)
+    env.unwrapped.game.last_action = 1  # left, from an earlier episode
+    before, _ = env.reset(seed=2**40)
+    assert (env.step(0)[0][..., 0] == before[..., 0]).all()  # The paddle stays.
+    assert env.render().dtype == np.uint8
+
+    algorithm = small("PQN", encoder=trainer.SmallCNN)
+    train(tmp_path, env_name=name, algorithm=algorithm, vec_env_class="SubprocVecEnv")
+    policy = trainer.load_policy(tmp_path)
+    assert policy.q_values(before).shape == (3,) and "eager" not in caplog.text
 
 
 def test_minigrid_codes_are_one_hot_and_its_mission_is_left_out(tmp_path, caplog):

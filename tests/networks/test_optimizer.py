@@ -42,6 +42,8 @@ def assert_same_steps(make_ours, make_theirs, steps=60, frozen=(), atol=1e-5):
         ("adam", torch.optim.Adam, {"betas": (0.5, 0.9), "weight_decay": 0.1}),
         ("adamw", torch.optim.AdamW, {}),
         ("adamw", torch.optim.AdamW, {"betas": (0.0, 0.9), "weight_decay": 0.5}),
+        ("radam", torch.optim.RAdam, {}),
+        ("radam", torch.optim.RAdam, {"betas": (0.5, 0.9), "weight_decay": 0.1}),
         ("rmsprop", torch.optim.RMSprop, {}),
         ("rmsprop", torch.optim.RMSprop, {"weight_decay": 0.1}),
     ],
@@ -115,7 +117,7 @@ def test_a_skipped_step_leaves_no_nan_and_no_gradient_anywhere(kind):
     ("arguments", "message"),
     [
         ({"rule": "adamW"}, "Did you mean 'adamw'"),
-        ({"rule": "sgd"}, "rule must be 'adam' or 'adamw' or 'rmsprop'"),
+        ({"rule": "sgd"}, "rule must be 'adam' or 'adamw' or 'radam' or 'rmsprop'"),
         ({"betas": (0.9, 1)}, "two numbers below 1"),
         ({"betas": (0.9, 0.99), "rule": "rmsprop"}, "betas are Adam's"),
         ({"weight_decay": -1}, "weight_decay must be a number"),

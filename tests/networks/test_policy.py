@@ -7,7 +7,7 @@ from torch import distributions as D
 from torch import nn
 
 import trainer
-from support.envs import UNIT, Puzzle, Spaces
+from support.envs import UNIT, Recall, Spaces
 from support.runs import metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.algorithms.core.algorithm import Setup
@@ -64,18 +64,6 @@ def test_memory_equals_torchs_cell_and_unrolls_as_it_stepped(kind):
     torch.testing.assert_close(
         memory.unroll(x.flatten(0, 1), torch.cat(stored), Sequences(6, None)), torch.cat(outputs)
     )
-
-
-class Recall(Puzzle):
-    """Shows a sign, then nothing for two steps, then pays for naming the sign."""
-
-    def start(self):
-        self.sign, self.t = self.np_random.choice([-1, 1]), 0
-        return self.sign, 0
-
-    def respond(self, choice):
-        self.t += 1
-        return (0, 0), choice * self.sign * (self.t == 3), self.t == 3, False
 
 
 @pytest.mark.parametrize(

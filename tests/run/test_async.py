@@ -23,7 +23,7 @@ def test_every_algorithm_does_the_same_work_with_a_bounded_lag(name, discrete, t
     usual, overlapped = metrics(tmp_path / "False"), metrics(tmp_path / "True")
     for tag in ("env_steps", "gradient_steps"):
         assert [row[tag] for row in overlapped] == [row[tag] for row in usual]
-    each_cycle = {"PPO": 4, "A2C": 1, "REINFORCE": 1, "AWR": 6}.get(name, 2)
+    each_cycle = {"PPO": 4, "PQN": 4, "A2C": 1, "REINFORCE": 1, "AWR": 6}.get(name, 2)
     assert overlapped[-1]["diagnostics/policy_lag"] == each_cycle
     assert "diagnostics/policy_lag" not in usual[-1] and "eager" not in caplog.text
 

@@ -20,6 +20,10 @@ RATE = {"learning_rate": trainer.linear(1e-2)}
 CASES = [(*pair, {}) for pair in PAIRS] + [
     ("DQN", True, RAINBOW | {"sampler": trainer.Prioritized}),
     ("SAC", False, {"sampler": trainer.WithoutReplacement, "storage": "disk"}),
+    ("SAC", False, {"recurrent": True, "recurrent_size": 8, "sequence_length": 4}),
+    ("PQN", True, {"recurrent": "gru", "recurrent_size": 8, "sequence_length": 4}),
+    ("LagrangianPPO", True, {}),
+    ("TD7", False, {"keep_best_policy": True, "train_freq": 1, "gradient_steps": 1}),
     ("DDPG", False, {"action_noise_theta": 0.15, "sampler": trainer.Slices(2)}),
     (
         "PPO",
@@ -81,6 +85,7 @@ def test_every_algorithm_resumes_exactly(name, discrete, options, interrupted, t
         "n_epochs": 5,
         "eval_every": 5,
     }
+    settings |= {"n_envs": 1, "steps_per_epoch": 32} if "keep_best_policy" in options else {}
     train(tmp_path / "whole", **settings)
     interrupted(tmp_path / "parts", signals=(7, 64, 77), crashes=(135,), **settings)
     assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")

@@ -69,7 +69,9 @@ def test_a_size_beyond_the_memory_is_refused_before_it_is_filled(
 def test_a_sequence_longer_than_the_rollout_is_the_rollout(tmp_path):
     algorithm = small("PPO", recurrent=True, n_steps=12, sequence_length=1e15)
     with held(tmp_path, algorithm=algorithm, accelerate=False) as run:
-        assert run.algorithm._length == 12
+        run.train_epoch()
+        samples, rows = run.algorithm.samples(run._run.agent.experience, 1)
+        assert next(run.algorithm.minibatches(samples, rows, 16, 10**15)).sequences.length == 12
 
 
 def test_many_layers_count_together(tmp_path, monkeypatch):

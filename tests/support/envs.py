@@ -59,6 +59,18 @@ class Matching(Puzzle):
         return (0, 0), choice * float(self.obs[0]), True, False
 
 
+class Recall(Puzzle):
+    """Shows a sign, then nothing for two steps, then pays for naming the sign."""
+
+    def start(self):
+        self.sign, self.t = self.np_random.choice([-1, 1]), 0
+        return self.sign, 0
+
+    def respond(self, choice):
+        self.t += 1
+        return (0, 0), np.sign(choice) * self.sign * (self.t == 3), self.t == 3, False
+
+
 class Bootstrap(Puzzle):
     """From the hall, a positive action costs a little, and is cut short on entering the vault.
 

@@ -13,7 +13,8 @@ import trainer
 
 ROOT = Path(__file__).parents[2]
 ON_POLICY = ["PPO", "A2C", "REINFORCE", "AWR"]
-DISCRETE_ONLY, BOX_ONLY = ["DQN"], ["DDPG", "TD3", "TQC"]
+ON_ROLLOUTS = [*ON_POLICY, "PQN", "LagrangianPPO"]
+DISCRETE_ONLY, BOX_ONLY = ["DQN", "PQN"], ["DDPG", "TD3", "TQC", "TD7", "CrossQ"]
 ALGORITHMS = [*ON_POLICY, *DISCRETE_ONLY, *BOX_ONLY, "SAC", "REDQ", "DroQ"]
 PAIRS = [
     (name, discrete)
@@ -27,9 +28,11 @@ RAINBOW = {"double": True, "dueling": True, "noisy": True, "n_quantiles": 5, "re
 def small(name, **settings):
     """The algorithm at a size that trains in a moment."""
     defaults = {"hidden_sizes": [16]}
-    if name in ON_POLICY:
+    if name in ON_ROLLOUTS:
         defaults |= {"n_steps": 16}
-        defaults |= {"PPO": {"batch_size": 16, "n_epochs": 2}}.get(name, {})
+        defaults |= {"batch_size": 16, "n_epochs": 2} if name.endswith(("PPO", "PQN")) else {}
+        defaults |= {"exploration_fraction": 0.5} if name == "PQN" else {}
+        defaults |= {"cost_key": "is_success", "cost_limit": 3} if name == "LagrangianPPO" else {}
         defaults |= {
             "AWR": {"batch_size": 16, "critic_steps": 3, "actor_steps": 3, "buffer_size": 80}
         }.get(name, {})
@@ -40,6 +43,9 @@ def small(name, **settings):
             name, {}
         )
         defaults |= {"policy_delay": 3} if name in ("REDQ", "DroQ") else {}
+        defaults |= {"embedding_size": 16, "target_update_interval": 9} if name == "TD7" else {}
+        if name == "CrossQ":
+            defaults |= {"critic_hidden_sizes": None, "renorm_warmup_steps": 20}
     return functools.partial(getattr(trainer, name), **defaults | settings)
 
 

@@ -15,7 +15,7 @@ from trainer.experience.batches import Batch
 from trainer.networks.distributions import SquashedGaussian, masked
 
 
-@configurable(without=NOT_OFFLINE)
+@configurable(without=[*NOT_OFFLINE, "recurrent", "recurrent_size", "sequence_length"])
 class CQL(SAC):
     """Conservative Q-learning (Kumar et al., 2020): offline, for Box or discrete actions.
 

@@ -82,11 +82,9 @@ class DQN(OffPolicy):
         return cast(QHead, self.policy.head)
 
     def prepare(self, clock: Clock) -> None:
-        done = 1.0
-        if self.exploration_fraction:
-            done = min(clock.progress / self.exploration_fraction, 1)
-        first, last = self.exploration_initial_eps, self.exploration_final_eps
-        self._epsilon = first + done * (last - first)
+        self._epsilon = clock.ramp(
+            self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
+        )
         self._q_head.epsilon.fill_(self._epsilon)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics:

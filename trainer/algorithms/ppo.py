@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017), with GAE (Schulman et al., 2016)."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from trainer import (
     Metrics,
     OnPolicy,
     Positive,
+    Recurrent,
     Samples,
     Scheduled,
     check_shapes,
@@ -50,25 +51,23 @@ class PPO(OnPolicy):
     clip_range: Scheduled = 0.2
     clip_range_vf: Scheduled | None = None
     target_kl: Positive | None = None
-    recurrent: Annotated[bool | Literal["lstm", "gru"], FIXED] = False  # True is an LSTM
+    recurrent: Recurrent = False
     recurrent_size: Annotated[Count, FIXED] = 64
     sequence_length: Count = 16  # steps that gradients flow back through the memory
 
     def build(self) -> None:
-        cell = "lstm" if self.recurrent is True else self.recurrent
-        self.make_network(memory=(cell, self.recurrent_size) if cell else None)
+        self.make_network(memory=(self.recurrent, self.recurrent_size))
         self.default_eps = 1e-5
         self.optimizer = self.make_optimizer(self.network.parameters())
-        # Sequences tile the rollout, so their length divides it.
-        lengths = range(min(self.sequence_length, self.n_steps), 0, -1)
-        self._length = next(n for n in lengths if self.n_steps % n == 0) if cell else None
 
-    def learn(self, experience: Experience, clock: Clock) -> None:
+    def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
         samples, rows = self.samples(experience, self.gae_lambda)
+        length = self.sequence_length if self.recurrent else None
         for _ in range(self.n_epochs):
-            batches = self.minibatches(samples, rows, self.batch_size, self._length)
+            batches = self.minibatches(samples, rows, self.batch_size, length)
             if self.update_each(batches, until="stopped"):
-                return
+                break
+        return None
 
     def update(self, batch: Samples[Tensor]) -> Metrics:
         loss, metrics = self.loss(batch)

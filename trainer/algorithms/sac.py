@@ -19,9 +19,12 @@ from trainer import (
     Positive,
     QFunctions,
     Range,
+    Recurrent,
     Scheduled,
     Target,
     Temperature,
+    Uniform,
+    Windows,
     configurable,
     critic_metrics,
     td_loss,
@@ -36,7 +39,8 @@ class SAC(OffPolicy):
 
     A stochastic actor maximises the least of `n_critics` Q-functions plus its own entropy. The
     entropy's weight, `ent_coef`, is learned unless it is a number. The critics learn from replay,
-    against target networks that follow them at the rate `tau`.
+    against target networks that follow them at the rate `tau`. `recurrent` gives actor and critics
+    one memory, which the critics train on windows of `sequence_length` steps.
 
     Choose it with `train_rl.algorithm = @SAC`. docs/algorithms.md lists its settings. To change a
     loss, subclass it and override `critic_loss` or `actor_loss`.
@@ -51,14 +55,21 @@ class SAC(OffPolicy):
     policy_delay: Count = 1
     dropout: Dropout = 0.0
     layer_norm: Annotated[bool, FIXED] = False
+    recurrent: Recurrent = False
+    recurrent_size: Annotated[Count, FIXED] = 64
+    sequence_length: Annotated[Count, FIXED] = 16  # steps that gradients flow back
 
     def build(self) -> None:
         self.require_actions(continuous=True, discrete=True)
         if (self.n_target_critics or 0) > self.n_critics:
             self.refuse("cannot draw more n_target_critics than it has n_critics", "n_critics")
-        self.policy = self.make_policy("soft")
+        if self.recurrent and (self.sampler or self.return_steps > 1):
+            self.refuse("takes no sampler, and no return_steps above 1, with memory", "recurrent")
+        if self.recurrent and self.batch_size % self.sequence_length:
+            self.refuse("needs a batch_size that sequence_length divides", "batch_size")
+        self.policy = self.make_policy("soft", memory=(self.recurrent, self.recurrent_size))
         self.critic = QFunctions(
-            self.critic_features(),
+            self.recurrent_critic_features() if self.recurrent else self.critic_features(),
             self.policy.head.packed,
             self.n_critics,
             self.critic_sizes,
@@ -73,11 +84,16 @@ class SAC(OffPolicy):
             self.policy, self.ent_coef, self.ent_coef_init, self.target_entropy, self.make_optimizer
         )
 
+    def default_sampler(self) -> Uniform:
+        return Windows(self.sequence_length) if self.recurrent else Uniform()
+
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
         is_due = (clock.gradient_steps + 1) % self.policy_delay == 0
         return self.update(batch, with_actor=is_due)
 
     def update(self, batch: Batch[Tensor], with_actor: bool) -> Metrics:
+        if self.recurrent:
+            batch = self.policy.with_fresh_memory(batch, self.sequence_length)
         alpha = self.temperature()
         critic_loss, metrics = self.critic_loss(batch, alpha)
         self.critic_optimizer.step(critic_loss)

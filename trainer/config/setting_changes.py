@@ -12,6 +12,7 @@ _LATER_OF_RUNS = {
     "train_rl.unique_env_indices": "True",
 }
 _LATER_OF_LEARNERS = {"optimizer_class": "None", "optimizer_kwargs": "None"}
+_LATER_OF_SAC = {"recurrent": "False", "recurrent_size": "64", "sequence_length": "16"}
 _LATER_BY_ROLE = {
     "algorithm": _LATER_OF_LEARNERS | {"head_class": "None"},
     "curiosity": _LATER_OF_LEARNERS,
@@ -29,6 +30,8 @@ def with_later_settings(stored: Mapping[str, str]) -> dict[str, str]:
             later |= {f"{owner}.{name}": value for name, value in settings.items()}
         if f"{owner}.log_std_init" in stored:  # The default, under which a run keeps its units.
             later[f"{owner}.rescale_actions"] = "True"
+        if f"{owner}.n_target_critics" in stored and f"{owner}.buffer_size" in stored:
+            later |= {f"{owner}.{name}": value for name, value in _LATER_OF_SAC.items()}
     return {**stored, **{name: value for name, value in later.items() if name not in stored}}
 
 

@@ -16,15 +16,18 @@ _REGISTERED_BY = {
     r"MiniGrid-|BabyAI-": "minigrid",
     r"\w+BulletEnv-": "pybullet_envs_gymnasium",
     r"Vizdoom": "vizdoom.gymnasium_wrapper",
+    r"MinAtar/": "trainer.envs.minatar_games",
 }
 _STANDARD_PACKAGES = (
     "trainer",
     "gymnasium",
+    "minatar",
     *(module.partition(".")[0] for module in _REGISTERED_BY.values()),
 )
 _EXTRAS = {
     "ale_py": "atari",
     "cv2": "atari",
+    "minatar": "minatar",
     "minigrid": "minigrid",
     "pybullet_envs_gymnasium": "pybullet",
     "mujoco": "mujoco",

@@ -62,15 +62,21 @@ class Prioritized(Uniform):
         capacity = len(self._tree) // 2
         leaves = find_leaves(self._tree, (np.arange(size) + self.rng.random(size)) / size)
         priorities = self._tree[capacity + leaves]
-        beta = self.beta + (1 - self.beta) * min(progress, 1)
-        weight = (priorities.min() / priorities) ** beta
         indices = experience.start + (leaves - experience.start) % capacity
-        return experience.batch(indices, self.gamma, self.return_steps, weight.astype(np.float32))
+        weight = self._weights(priorities, progress).astype(np.float32)
+        return experience.batch(indices, self.gamma, self.return_steps, weight)
 
     def report(self, indices: np.ndarray, errors: np.ndarray) -> None:
-        priorities = (np.abs(errors, dtype=np.float64) + self.eps) ** self.alpha
+        priorities = self._priorities(np.abs(errors, dtype=np.float64))
         self._largest = max(self._largest, float(priorities.max()))
         set_leaves(self._tree, indices % (len(self._tree) // 2), priorities)
+
+    def _priorities(self, errors: np.ndarray) -> np.ndarray:
+        return (errors + self.eps) ** self.alpha
+
+    def _weights(self, priorities: np.ndarray, progress: float) -> np.ndarray:
+        beta = self.beta + (1 - self.beta) * min(progress, 1)
+        return (priorities.min() / priorities) ** beta
 
     def state_dict(self) -> dict[str, Any]:
         capacity = len(self._tree) // 2
@@ -97,3 +103,38 @@ class Prioritized(Uniform):
             priorities = np.where(experience.column("skipped", new), 0.0, self._largest)
             set_leaves(self._tree, new % capacity, priorities)
             self._known = experience.end
+
+
+@gin.configurable(module="trainer")
+class LossAdjusted(Prioritized):
+    """The sampler of loss-adjusted prioritised replay, or LAP (Fujimoto et al., 2020).
+
+    P(i) ∝ max(|δᵢ|, 1)^alpha. It has no importance weights, and suits a Huber loss. A new
+    transition gets the largest priority in the buffer, which is found anew every 250 updates.
+    """
+
+    depends_on_length = False
+
+    @checked
+    def __init__(self, alpha: Fraction = 0.4) -> None:
+        super().__init__(alpha, beta=0.0, eps=1.0)
+        self._reports = 0
+
+    def report(self, indices: np.ndarray, errors: np.ndarray) -> None:
+        super().report(indices, errors)
+        self._reports += 1
+        if self._reports % 250 == 0:
+            self._largest = float(self._tree[len(self._tree) // 2 :].max())
+
+    def _priorities(self, errors: np.ndarray) -> np.ndarray:
+        return np.maximum(errors, 1) ** self.alpha
+
+    def _weights(self, priorities: np.ndarray, progress: float) -> np.ndarray:
+        return np.ones_like(priorities)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"reports": self._reports}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._reports = state["reports"]

@@ -173,3 +173,25 @@ class Slices(Uniform):
             f"Hardly any stored episode has Slices.length = {self.length} steps. Lower it, or "
             "raise learning_starts."
         )
+
+
+class Windows(Uniform):
+    """A sampler of runs of `length` consecutive steps of one environment, for a policy's memory.
+
+    A batch reshapes to [length, window]. A window goes on past the end of an episode, so that
+    short episodes, and the last steps of any, are drawn as often as the rest. A row that is no
+    transition, or would lie beyond the newest one, has a weight of 0.
+    """
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def sample(self, experience: Experience, size: int, progress: float = 0.0) -> Batch:
+        n_envs = experience.n_envs
+        starts = self.choose(experience, size // self.length)
+        indices = starts + n_envs * np.arange(self.length)[:, None]
+        is_real = (indices < experience.end).ravel()
+        indices = np.minimum(indices, experience.end - n_envs + starts % n_envs).ravel()
+        if experience.any_skipped:
+            is_real &= ~experience.column("skipped", indices)
+        return experience.batch(indices, self.gamma, self.return_steps, is_real.astype(np.float32))

@@ -1,7 +1,8 @@
 """Value functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from trainer.networks.distributions import Distribution, one_hot
 from trainer.networks.encoders import BUILT_IN, Features
 from trainer.networks.heads import StateDependentHead, StochasticHead
 from trainer.networks.layers import Ensemble, init_orthogonal, mlp
-from trainer.networks.memory import Sequences
+from trainer.networks.memory import MEMORY, Sequences
+from trainer.networks.observations import Reader
 from trainer.networks.policy import Policy
 
 
@@ -81,6 +83,27 @@ class ActorCritic(nn.Module):
         init_orthogonal(self.critic.output, 1.0)
 
 
+class RecurrentFeatures(nn.Module):
+    """A critic's own features, joined with the output of a recurrent policy's memory."""
+
+    def __init__(self, own: Features, policy: Policy) -> None:
+        super().__init__()
+        assert policy.memory is not None
+        self.own = own
+        self.of_policy = policy.features
+        self.memory = policy.memory
+        self.size = own.size + policy.memory.size
+
+    @property
+    def reader(self) -> Reader:
+        return self.own.reader
+
+    def forward(self, obs: Obs) -> Tensor:
+        seen = self.of_policy(obs)
+        own = seen if self.own is self.of_policy else self.own(obs)
+        return torch.cat([own, self.memory(seen, obs[MEMORY])[0]], 1)
+
+
 class QFunctions(nn.Module):
     """An ensemble of Q(s, a), as [critic, batch, outputs].
 
@@ -96,11 +119,12 @@ class QFunctions(nn.Module):
         outputs: The numbers that each critic gives for a Box action, such as quantiles.
         dropout: The share of hidden units that is dropped, in target networks too.
         layer_norm: Whether hidden layers are normalised.
+        batch_norm: The `momentum`, `eps` and `warmup` of a batch renormalisation before each layer.
     """
 
     def __init__(
         self,
-        features: Features,
+        features: Features | RecurrentFeatures,
         actions: ActionForm,
         n: int,
         hidden_sizes: Sequence[int],
@@ -108,6 +132,7 @@ class QFunctions(nn.Module):
         outputs: int = 1,
         dropout: float = 0.0,
         layer_norm: bool = False,
+        batch_norm: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.arguments = {  # with which a checkpoint's reader builds it again
@@ -117,12 +142,13 @@ class QFunctions(nn.Module):
             "outputs": outputs,
             "dropout": dropout,
             "layer_norm": layer_norm,
+            "batch_norm": batch_norm,
         }
         self.features = features
         self._choices = actions.count if isinstance(actions, Enumerated) else None
         inputs = features.size + (0 if self._choices else actions.layout[0][0])
         sizes = [inputs, *hidden_sizes, self._choices or outputs]
-        self.ensemble = Ensemble(n, sizes, activation, dropout, layer_norm)
+        self.ensemble = Ensemble(n, sizes, activation, dropout, layer_norm, batch_norm)
 
     def forward(self, obs: Obs, action: Tensor | None, members: Tensor | None = None) -> Tensor:
         x = self.features(obs)

@@ -17,6 +17,7 @@ from trainer.networks.planes import Planes, has_byte_planes, is_board, is_image,
 
 _MAX_FEATURE_MAP = 16 * 16
 _BOARD_FEATURES = 128
+_MOTION_GAIN = 16
 
 # `Conventions.convolves_planes`, while `Features` builds an encoder. It travels this way so that it
 # also reaches one of ours inside a user's, which is built from a space alone.
@@ -141,6 +142,29 @@ class NatureCNN(_Joined):
         self.arguments = {"features_dim": features_dim}
 
 
+class _Motion(nn.Module):
+    """Replaces all frames of a stack but the newest by the change to the next one, magnified."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([_MOTION_GAIN * (x[:, 1:] - x[:, :-1]), x[:, -1:]], 1)
+
+
+@gin.configurable(module="trainer", denylist=["observation_space"])
+class MotionCNN(_Joined):
+    """`NatureCNN` for stacks of grey frames, which sees the newest and the changes between them.
+
+    Small things that move then stand out from the background before anything is learned.
+    """
+
+    @checked
+    def __init__(self, observation_space: spaces.Space, features_dim: Count = 512) -> None:
+        def network(shape: tuple[int, ...]) -> nn.Module:
+            return nn.Sequential(_Motion(), _nature(shape, features_dim))
+
+        super().__init__(observation_space, network)
+        self.arguments = {"features_dim": features_dim}
+
+
 class _Residual(nn.Sequential):
     def __init__(self, channels: int) -> None:
         first = nn.Conv2d(channels, channels, 3, padding=1)
@@ -171,7 +195,33 @@ class ImpalaCNN(_Joined):
         self.arguments = {"features_dim": features_dim}
 
 
-BUILT_IN: dict[str, Any] = {cls.__name__: cls for cls in (DefaultEncoder, NatureCNN, ImpalaCNN)}
+class _OneConvolution(nn.Module):
+    def __init__(self, shape: tuple[int, ...], filters: int) -> None:
+        super().__init__()
+        channels, height, width = shape
+        self.convolution = nn.Conv2d(channels, filters, (min(height, 3), min(width, 3)))
+        self.norm = nn.LayerNorm(filters)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.convolution(x).permute(0, 2, 3, 1)).relu()
+
+
+@gin.configurable(module="trainer", denylist=["observation_space"])
+class SmallCNN(_Joined):
+    """An encoder with one 3×3 convolution for each small board, such as MinAtar's.
+
+    Its `filters` outputs are normalised in each cell, rectified and flattened, as in PQN's paper.
+    """
+
+    @checked
+    def __init__(self, observation_space: spaces.Space, filters: Count = 16) -> None:
+        super().__init__(observation_space, lambda shape: _OneConvolution(shape, filters))
+        self.arguments = {"filters": filters}
+
+
+BUILT_IN: dict[str, Any] = {
+    cls.__name__: cls for cls in (DefaultEncoder, NatureCNN, MotionCNN, ImpalaCNN, SmallCNN)
+}
 
 
 class Features(nn.Module):

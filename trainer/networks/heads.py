@@ -1,7 +1,7 @@
 """Heads: from a policy's last hidden layer to an action."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ from trainer.networks.distributions import (
     SquashedGaussian,
     masked,
 )
-from trainer.networks.layers import ACTIVATIONS, NoisyLinear
+from trainer.networks.layers import ACTIVATIONS, NoisyLinear, UnitScale, mlp
 
 State = dict[str, Tensor]  # [env, ...] tensors that acting carries from step to step
 Actions = Literal["clipped", "scaled", "enumerated"]
@@ -263,6 +263,27 @@ class DeterministicHead(Head):
         return {"drift": drift} if self._theta < 1 else {}
 
 
+class EmbeddingHead(DeterministicHead):
+    """TD7's head: a perceptron that sees an embedding z of its input, beside that input.
+
+    `embed` is frozen. The algorithm trains a copy, and writes its weights here now and then.
+    """
+
+    def __init__(
+        self, spec: EnvSpec, inputs: int, size: int, layers: Sequence[int], activation: str
+    ) -> None:
+        sizes = [2 * size, *layers]
+        super().__init__(spec, sizes[-1])
+        hidden = mlp([inputs, size, size], "elu")
+        self.embed = nn.Sequential(hidden, nn.Linear(size, size), UnitScale()).requires_grad_(False)
+        self.first = nn.Sequential(nn.Linear(inputs, size), UnitScale())
+        self.hidden = mlp(sizes, activation)
+
+    def forward(self, latent: Tensor, mask: Tensor | None) -> Tensor:
+        x = torch.cat([self.first(latent), self.embed(latent.detach())], 1)
+        return super().forward(self.hidden(x), mask)
+
+
 class QHead(Head):
     """DQN's head: values as [batch, action, quantile], explored ε-greedily and by noisy layers.
 
@@ -338,5 +359,6 @@ HEADS: dict[str, type[Head]] = {
     "soft": SoftHead,
     "bounded": BoundedHead,
     "deterministic": DeterministicHead,
+    "embedding": EmbeddingHead,
     "q": QHead,
 }

@@ -1,11 +1,13 @@
 """Recurrent cells whose whole state is one [batch, size] tensor, zero at an episode's start."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 MEMORY = "memory"  # The state that a step began with is stored as one more observation leaf.
+_Parts = tuple[Tensor, ...]  # of a state, whose first is the output
 
 
 class Sequences(NamedTuple):
@@ -36,16 +38,27 @@ class Memory(nn.Module):
 
     def unroll(self, x: Tensor, stored: Tensor, sequences: Sequences) -> Tensor:
         """The outputs along sequences, from their stored first states. Zeros begin an episode."""
-        stored = stored.unflatten(0, (sequences.length, -1))
-        continues = stored.abs().sum(2, keepdim=True).sign()
-        parts = stored[0].split(self.size, 1)
-        outputs = []
-        for t, inputs in enumerate(self.from_input(x).unflatten(0, (sequences.length, -1))):
-            parts = self._cell(inputs, tuple(part * continues[t] for part in parts))
-            outputs.append(parts[0])
-        return torch.cat(outputs)
+        return torch.cat([after[0] for _, after in self._steps(x, stored, sequences.length)])
 
-    def _cell(self, inputs: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def states(self, x: Tensor, stored: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """As `unroll`, but the whole state before each step, and after it."""
+        steps = list(self._steps(x, stored, length))
+        return (
+            torch.cat([torch.cat(before, 1) for before, _ in steps]),
+            torch.cat([torch.cat(after, 1) for _, after in steps]),
+        )
+
+    def _steps(self, x: Tensor, stored: Tensor, length: int) -> Iterator[tuple[_Parts, _Parts]]:
+        """The state before each step of [length, sequence] rows, and after it."""
+        stored = stored.unflatten(0, (length, -1))
+        continues = stored.abs().sum(2, keepdim=True).sign()
+        after = stored[0].split(self.size, 1)
+        for t, inputs in enumerate(self.from_input(x).unflatten(0, (length, -1))):
+            before = tuple(part * continues[t] for part in after)
+            after = self._cell(inputs, before)
+            yield before, after
+
+    def _cell(self, inputs: Tensor, state: _Parts) -> _Parts:
         recurrent = self.from_state(state[0])
         if self._is_lstm:
             write, keep, candidate, show = (inputs + recurrent).chunk(4, 1)

@@ -1,5 +1,6 @@
-"""Adam, AdamW and RMSprop on one flat vector, so that a step is one loop."""
+"""Adam, AdamW, RAdam and RMSprop on one flat vector, so that a step is one loop."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ from trainer.errors import ConfigError
 from trainer.networks.base_optimizer import BaseOptimizer, parameter_list
 from trainer.networks.flat import flatten
 
-Rule = Literal["adam", "adamw", "rmsprop"]
+Rule = Literal["adam", "adamw", "radam", "rmsprop"]
 
 _ADAM_BETAS = (0.9, 0.999)
 _ADAMW_WEIGHT_DECAY = 0.01
@@ -19,7 +20,7 @@ _RMSPROP_DECAY = 0.99
 
 
 class Optimizer(BaseOptimizer):
-    """Adam, AdamW or RMSprop: the same steps as torch's, after `clip_grad_norm_`.
+    """Adam, AdamW, RAdam or RMSprop: the same steps as torch's, after `clip_grad_norm_`.
 
     `step(loss)` computes the gradients of its own parameters and moves them. A parameter belongs
     to one optimiser. One that is frozen later is left alone until it is unfrozen; one that is
@@ -30,7 +31,7 @@ class Optimizer(BaseOptimizer):
         learning_rate: A number, or a tensor with no axes whose value may change between steps.
         max_grad_norm: A longer gradient is scaled down to this length.
         eps: Added to the root of the second moment.
-        rule: 'adam', 'adamw' or 'rmsprop'.
+        rule: 'adam', 'adamw', 'radam' or 'rmsprop'.
         betas: The decay rates of Adam's two moments. None is (0.9, 0.999).
         weight_decay: 'adamw' shrinks the weights by it, and the other rules add that multiple of
             the weights to the gradient. None is torch's default: 0.01 for 'adamw', and else 0.
@@ -40,6 +41,7 @@ class Optimizer(BaseOptimizer):
     second_moment: Tensor
     first_rate: Tensor
     second_rate: Tensor
+    steps: Tensor  # RAdam's alone
 
     def __init__(
         self,
@@ -67,6 +69,8 @@ class Optimizer(BaseOptimizer):
         second_rate = 1 - _RMSPROP_DECAY if rule == "rmsprop" else 1.0
         self.register_buffer("first_rate", torch.tensor(1.0, device=self._flat.device))
         self.register_buffer("second_rate", torch.tensor(second_rate, device=self._flat.device))
+        if rule == "radam":
+            self.register_buffer("steps", torch.zeros_like(self.first_rate))
 
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of `loss` as one vector, with zeros for the parameters that are frozen."""
@@ -97,13 +101,27 @@ class Optimizer(BaseOptimizer):
                     gradient = gradient + self.weight_decay * self._flat
             self.first_moment.lerp_(gradient, self.first_rate * moves)
             self.second_moment.lerp_(gradient * gradient, self.second_rate * moves)
-            direction = self.first_moment / (self.second_moment.sqrt() + self.eps)
+            if self.rule == "radam":
+                direction = self._rectified_direction()
+                self.steps.add_(moves)
+            else:
+                direction = self.first_moment / (self.second_moment.sqrt() + self.eps)
             self._flat.sub_(direction * (self.learning_rate * moves))
             # Now autograd refuses a loss that was computed from the old values, as it would with
             # torch's optimisers. The views do not share the vector's version counter.
             torch.autograd.graph.increment_version([p for p in self.trained if p.requires_grad])
             if self.rule != "rmsprop":
                 self._count_step(moves)
+
+    def _rectified_direction(self) -> Tensor:
+        """RAdam's (Liu et al., 2020): plain momentum at first, and then more and more Adam's."""
+        step, beta = self.steps + 1, self.betas[1]
+        seen = -(step * math.log(max(beta, 1e-30))).expm1()  # 1 − βᵗ
+        longest = 2 / (1 - beta) - 1
+        length = longest - 2 * step * (1 - seen) / seen
+        share = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+        adaptive = share.sqrt() / (self.second_moment.sqrt() + self.eps / seen.sqrt())
+        return self.first_moment * torch.where(length > 5, adaptive, 1.0)
 
     def _moves(self, when: Tensor | bool) -> Tensor | float:
         """1 where this step is taken and 0 where it is not: one number, or one for each entry."""
@@ -124,8 +142,9 @@ class Optimizer(BaseOptimizer):
                 rate.copy_(following)
 
     def _reshape_rates(self, shape: torch.Size) -> None:
-        self.first_rate = self.first_rate.flatten()[0].expand(shape).to(self._flat, copy=True)
-        self.second_rate = self.second_rate.flatten()[0].expand(shape).to(self._flat, copy=True)
+        for name in ("first_rate", "second_rate", "steps"):
+            if (value := getattr(self, name, None)) is not None:
+                setattr(self, name, value.flatten()[0].expand(shape).to(self._flat, copy=True))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state.get(f"{prefix}first_rate")

@@ -1,7 +1,7 @@
 """The policy: the one network that collects, is evaluated, saved and exported."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trainer.envs.spec import MASK, EnvSpec, Obs
 from trainer.envs.statistics import Statistics
 from trainer.errors import ConfigError, suggestion
+from trainer.experience.batches import Batch
 from trainer.networks import encoders
 from trainer.networks.conventions import ActionUnits, Conventions
 from trainer.networks.heads import HEADS, GaussianHead, Head, State
@@ -22,7 +23,7 @@ class Policy(nn.Module):
     """The network that acts: normaliser → encoder → memory, if any → perceptron → head.
 
     `head` is the name of one of ours, or what makes a user's. `memory` is a kind and a size.
-    The last two arguments are the run's `Conventions`.
+    `convolves_planes` and `action_units` are the run's `Conventions`. The two norms are `mlp`'s.
     """
 
     # What normalising wrappers had measured in training. Evaluation's wrappers are frozen at it.
@@ -42,6 +43,8 @@ class Policy(nn.Module):
         encoder: Callable[[Any], nn.Module] | None = None,
         convolves_planes: bool = True,
         action_units: ActionUnits | None = None,
+        layer_norm: bool = False,
+        batch_norm: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.spec = spec
@@ -50,13 +53,14 @@ class Policy(nn.Module):
         self.features = encoders.Features(reader, encoder)
         self.memory = Memory(memory[0], self.features.size, memory[1]) if memory else None
         sizes = [memory[1] if memory else self.features.size, *hidden_sizes]
-        self.body = mlp(sizes, activation)
+        self.body = mlp(sizes, activation, layer_norm, batch_norm)
         self.head = _make_head(head, spec, sizes[-1], head_options)
         if action_units and isinstance(self.head, GaussianHead):
             self.head.set_units(action_units)
         else:
             action_units = []
         self.trains_encoder = True  # False where a critic shares the encoder and trains it alone
+        self.trains_memory = True  # and likewise the memory
         self._has_own_head = not isinstance(head, str)
         self._arguments = {
             "head": type(self.head).__name__ if self._has_own_head else head,
@@ -68,11 +72,17 @@ class Policy(nn.Module):
             "memory": memory,
             "convolves_planes": convolves_planes,
             "action_units": action_units,
+            "layer_norm": layer_norm,
+            "batch_norm": batch_norm,
         }
 
-    def forward(self, obs: Obs) -> Any:
+    def forward(self, obs: Obs, sequences: Sequences | None = None) -> Any:
         """The head's output: a distribution, an action or action values."""
-        return self.decide(self.recall(self.features(obs), obs), obs.get(MASK))
+        recalled, mask = self.recall(self.features(obs), obs, sequences), obs.get(MASK)
+        if sequences is not None:
+            recalled = recalled.index_select(0, sequences.rows)
+            mask = None if mask is None else mask.index_select(0, sequences.rows)
+        return self.decide(recalled, mask)
 
     def recall(self, features: Tensor, obs: Obs, sequences: Sequences | None = None) -> Tensor:
         """The perceptron's input. A recurrent policy starts from the states stored in `obs`."""
@@ -80,8 +90,21 @@ class Policy(nn.Module):
         if self.memory is None:
             return features
         if sequences is None:
-            return self.memory(features, obs[MEMORY])[0]
-        return self.memory.unroll(features, obs[MEMORY], sequences)
+            recalled = self.memory(features, obs[MEMORY])[0]
+        else:
+            recalled = self.memory.unroll(features, obs[MEMORY], sequences)
+        return recalled if self.trains_memory else recalled.detach()
+
+    def with_fresh_memory(self, batch: Batch[Tensor], length: int) -> Batch[Tensor]:
+        """A batch from `Windows`, with the states that today's weights give along each window.
+
+        Only a window's first state is the stored one, and gradients flow back as far as that.
+        """
+        assert self.memory is not None
+        before, after = self.memory.states(self.features(batch.obs), batch.obs[MEMORY], length)
+        return batch._replace(
+            obs=batch.obs | {MEMORY: before}, next_obs=batch.next_obs | {MEMORY: after}
+        )
 
     def decide(self, recalled: Tensor, mask: Tensor | None) -> Any:
         """The head's output for what `recall` gave."""
@@ -106,8 +129,10 @@ class Policy(nn.Module):
         return state
 
     def own_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters that the actor's optimiser trains: not an encoder that a critic does."""
+        """The parameters that the actor's optimiser trains: not those that a critic does."""
         others = set() if self.trains_encoder else set(self.features.parameters())
+        if self.memory is not None and not self.trains_memory:
+            others.update(self.memory.parameters())
         return (parameter for parameter in self.parameters() if parameter not in others)
 
     def describe(self) -> dict[str, Any]:

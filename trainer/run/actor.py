@@ -11,6 +11,7 @@ from trainer.accelerate.generators import DRAWING
 from trainer.envs.spec import MASK, Obs
 from trainer.envs.vector.stretch import CHOICE, PACKED, STATE
 from trainer.networks.heads import DeterministicHead, Head
+from trainer.networks.memory import MEMORY
 from trainer.networks.policy import Policy
 
 
@@ -109,7 +110,11 @@ class Actor:
         self.load_state(changed)
         self._publish(action)
 
+    @torch.no_grad()
     def _act_randomly(self) -> None:
+        if (memory := self._policy.memory) is not None:  # Replay needs its state at every step.
+            state = self.state[MEMORY]
+            state.copy_(memory(self._policy.features(dict(self._obs)), state)[1])
         self._publish(self._policy.head.packed.random(self._n, self._obs.get(MASK)))
 
     def _publish(self, action: torch.Tensor) -> None:

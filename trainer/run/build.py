@@ -43,7 +43,7 @@ from trainer.run.inherited import conventions_of, inherited_policy
 from trainer.run.init_from import start_from, wrapper_statistics_to_take
 from trainer.run.live_run import LiveRun
 from trainer.run.normalization import Normalization
-from trainer.run.offline import learns_offline, normalizes_observations
+from trainer.run.offline import info_keys_of, learns_offline, normalizes_observations
 from trainer.run.overlapped_cycle import OverlappedCycle
 from trainer.run.player import Player, prepare_evaluation
 from trainer.run.process_modes import UsersSide, current_modes, users_side
@@ -95,7 +95,7 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
             folder=output_dir,
             with_env=any_envs.with_first if any_envs else None,
             clock=Clock(offline=offline),
-            info_keys=tuple(settings.info_keys),
+            info_keys=info_keys_of(settings),
             conventions=conventions_of(settings, inherited),
         )
         agent = _build_agent(settings, setup, data)
@@ -258,7 +258,7 @@ def _can_learn_during_a_step(agent: Agent) -> bool:
     if not isinstance(algorithm, OffPolicy) or type(agent.experience) is not Experience:
         return False
     is_our_sampler = type(getattr(algorithm, "replay", None)).__module__.startswith("trainer.")
-    return is_our_sampler and has_simple_state(algorithm.policy.head)
+    return is_our_sampler and has_simple_state(algorithm.collecting_policy.head)
 
 
 def _episode_evaluators(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.errors import ConfigError
-from trainer.networks.critics import QFunctions, ValueFunction
+from trainer.networks.critics import QFunctions, RecurrentFeatures, ValueFunction
 from trainer.networks.encoders import BUILT_IN, Features
 from trainer.networks.observations import Reader
 from trainer.networks.policy import Policy
@@ -29,11 +29,13 @@ class Critics:
     value: ValueFunction | None = None
     q: QFunctions | None = None
     reward_scale: float = 1.0  # what rewards were multiplied by
+    has_own_critic: bool = False  # one of a class that only the algorithm can call
 
 
 def critics_of(algorithm: Algorithm, reward_scale: float) -> Critics:
     modules = dict(algorithm.named_modules(remove_duplicate=False))
     critics = Critics(type(algorithm).__name__, reward_scale=reward_scale)
+    critics.has_own_critic = _has_own_critic(modules)
     for path in _paths_of_critics(modules):
         critic = modules[path]
         if isinstance(critic, ValueFunction):
@@ -51,8 +53,13 @@ def describe_critics(algorithm: Algorithm, reward_scale: float) -> dict[str, Any
         critic = modules[path]
         keys = [name.partition(".")[2] for name in critic.features.reader.names]
         networks[path] = {"keys": keys if any(keys) else None, "arguments": critic.arguments}
-    name = type(algorithm).__name__
-    return {"algorithm": name, "reward_scale": reward_scale, "networks": networks}
+        networks[path]["with_memory"] = isinstance(critic.features, RecurrentFeatures)
+    return {
+        "algorithm": type(algorithm).__name__,
+        "reward_scale": reward_scale,
+        "networks": networks,
+        "has_own_critic": _has_own_critic(modules),
+    }
 
 
 def describe_undescribed_critics(
@@ -103,6 +110,7 @@ def build_critics(
         return BUILT_IN[of_policy["encoder"]](space, **of_policy["encoder_arguments"])
 
     critics = Critics(description["algorithm"], reward_scale=description["reward_scale"])
+    critics.has_own_critic = description.get("has_own_critic", False)
     for path, network in description["networks"].items():
         critic: nn.Module
         with torch.random.fork_rng(devices=[]):  # building draws weights, which we then replace
@@ -112,9 +120,9 @@ def build_critics(
             if path in _VALUE_PATHS:
                 critic = critics.value = ValueFunction(features, **network["arguments"])
             else:
-                critic = critics.q = QFunctions(
-                    features, policy.head.packed, **network["arguments"]
-                )
+                with_memory = network.get("with_memory")
+                inputs = RecurrentFeatures(features, policy) if with_memory else features
+                critic = critics.q = QFunctions(inputs, policy.head.packed, **network["arguments"])
         prefix = f"{path}."
         own = {
             name.removeprefix(prefix): x for name, x in weights.items() if name.startswith(prefix)
@@ -128,6 +136,10 @@ def build_critics(
             ) from None
         critic.eval().requires_grad_(False)
     return critics
+
+
+def _has_own_critic(modules: Mapping[str, nn.Module]) -> bool:
+    return any(path in modules for path in _Q_PATHS if path not in _paths_of_critics(modules))
 
 
 def _paths_of_critics(modules: Mapping[str, nn.Module]) -> list[str]:

@@ -112,7 +112,8 @@ class OnlineCycle(Cycle):
         super().__init__(agent, recorder)
         self.envs = envs
         self.size = agent.algorithm.cycle_steps * envs.n_envs
-        self.collector = Collector(agent, policy or agent.algorithm.policy, envs, obs, recorder)
+        policy = policy or agent.algorithm.collecting_policy
+        self.collector = Collector(agent, policy, envs, obs, recorder)
         self._restore_envs = restore_envs
 
     def collect(self, stop: StopSignal) -> None:

@@ -18,6 +18,7 @@ from trainer.envs.vector.base import VecEnv
 from trainer.envs.vector.subproc import SubprocVecEnv
 from trainer.errors import ConfigError, suggestion
 from trainer.run.env_hosting import hosted
+from trainer.run.offline import info_keys_of
 from trainer.run.settings import Settings, without_arguments
 from trainer.storage.archives import DamagedError
 from trainer.storage.checkpoints import Checkpoint, Checkpoints
@@ -134,14 +135,14 @@ def start(
     are_several = count > 1 or (settings.evaluates and not for_evaluation)
     with contextlib.ExitStack() as on_failure:
         envs = on_failure.enter_context(hosted(backend, factory, count, settings, are_several))
-        envs.track_info(settings.info_keys)
+        envs.track_info(info_keys_of(settings))
         on_failure.pop_all()
     return envs
 
 
 def mention_native_version(settings: Settings) -> None:
     factory = training_factory(settings)
-    could_switch = settings.vec_env_class is not NativeVecEnv and not settings.info_keys
+    could_switch = settings.vec_env_class is not NativeVecEnv and not info_keys_of(settings)
     if could_switch and has_native_version(factory):
         logging.info(
             "%s has a faster, compiled version: --vec_env_class=NativeVecEnv", factory.name

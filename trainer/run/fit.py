@@ -20,6 +20,7 @@ _POLICY_ARGUMENTS = {
     "normalize": "train_rl.normalize_observations",
     "keys": "the policy's keys",
     "memory": "the policy's memory",
+    "layer_norm": "the policy's layer_norm",
 }
 
 

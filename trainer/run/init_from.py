@@ -66,7 +66,7 @@ class _Source:
     ) -> None:
         self._agent = agent
         self._algorithm = agent.algorithm
-        self._policy = agent.algorithm.policy
+        self._policy = agent.algorithm.collecting_policy  # Another is a target of this one.
         self._name = name
         self._saved = policy_archive
         self._training = training
@@ -119,7 +119,7 @@ class _Source:
                         break
 
     def _take_body(self) -> None:
-        names = ["hidden_sizes", "activation", "memory"]
+        names = ["hidden_sizes", "activation", "memory", "layer_norm"]
         self._require_fit("body", fit.argument_differences(self._policy, self._saved, names))
         self._take_of_policy("body", ["memory.", "body."])
 

@@ -59,6 +59,12 @@ def normalizes_observations(settings: Settings) -> bool:
     return settings.normalize_observations
 
 
+def info_keys_of(settings: Settings) -> tuple[str, ...]:
+    """`train_rl.info_keys`, and then those that the algorithm needs."""
+    needed = settings.algorithm_class.needed_info_keys(arguments_of(settings.algorithm))
+    return tuple(dict.fromkeys([*settings.info_keys, *needed]))
+
+
 def arguments_of(algorithm: Reference) -> dict[str, Any]:
     """The arguments that an algorithm will be built with, from gin and `functools.partial`."""
     if isinstance(algorithm, functools.partial):

@@ -38,7 +38,7 @@ class OverlappedCycle(OnlineCycle):
     def __init__(
         self, agent: Agent, envs: VecEnv, obs: Obs, recorder: Recorder, restore_envs: bool
     ) -> None:
-        self._acting = _Snapshot(agent.algorithm.policy)
+        self._acting = _Snapshot(agent.algorithm.collecting_policy)
         self._snapshots = [self._acting]  # oldest first
         if isinstance(agent.algorithm, OnPolicy):  # It asks what collected the rollout in hand.
             behaviour = _Snapshot(self._acting.policy)

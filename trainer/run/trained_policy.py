@@ -104,6 +104,11 @@ class TrainedPolicy:
         of an action, and holds −inf for what `action_mask` forbids.
         """
         critics = self._critics()
+        if critics.has_own_critic and not self._has_q_head:
+            raise ConfigError(
+                f"{critics.algorithm}'s critic is of its own class, so there are no q_values here. "
+                "Open the run with trainer.Run, and call run.algorithm.critic."
+            )
         if critics.q is None and not self._has_q_head:
             hint = " Ask for its value instead." if critics.value else ""
             raise ConfigError(

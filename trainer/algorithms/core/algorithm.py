@@ -1,17 +1,24 @@
 """What every algorithm is: a learner with a policy, and a ring of experience to learn from."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
 from trainer.algorithms.core.clock import Clock
 from trainer.algorithms.core.learner import Learner, Metrics, Setup, Sizes
 from trainer.config.setting_types import FIXED, Fraction, Reference, Scheduled, convert
+from trainer.envs.differences import FROM_DATA
 from trainer.errors import ConfigError
 from trainer.experience.ring import Experience
-from trainer.networks.actions import box_limits, choose_units
+from trainer.networks.actions import (
+    MAX_JOINT_ACTIONS,
+    box_limits,
+    choose_units,
+    is_continuous,
+    is_enumerable,
+)
 from trainer.networks.conventions import ActionUnits
 from trainer.networks.encoders import Features, has_large_images
 from trainer.networks.heads import Head
@@ -19,6 +26,8 @@ from trainer.networks.layers import Activation
 from trainer.networks.memory import MEMORY
 from trainer.networks.observations import Reader, image_order
 from trainer.networks.policy import Policy
+
+Recurrent = Annotated[bool | Literal["lstm", "gru"], FIXED]  # a kind of memory; True is an LSTM
 
 
 class Algorithm(Learner):
@@ -62,6 +71,16 @@ class Algorithm(Learner):
         """Environment steps of uniformly random actions at the start."""
         return 0
 
+    @property
+    def collecting_policy(self) -> Policy:
+        """The policy that acts in training. `self.policy` is the one evaluated and exported."""
+        return self.policy
+
+    @classmethod
+    def needed_info_keys(cls, settings: Mapping[str, Any]) -> Sequence[str]:
+        """What it adds to `train_rl.info_keys`, when it is built with these settings."""
+        return ()
+
     def make_experience(self) -> Experience:
         """The ring that the run collects into."""
         return self.make_ring(self.cycle_steps, "n_steps")
@@ -69,17 +88,50 @@ class Algorithm(Learner):
     def prepare(self, clock: Clock) -> None:
         """Set exploration, or whatever else follows the clock. Called before each cycle."""
 
+    def require_actions(self, continuous: bool = False, discrete: bool = False) -> None:
+        """Refuse an environment whose kind of actions is not one of those set to True."""
+        spec = self.spec
+        if (continuous and is_continuous(spec)) or (discrete and is_enumerable(spec)):
+            return
+        kinds = []
+        if continuous:
+            kinds.append("Box actions")
+        if discrete:
+            kinds.append(f"discrete actions (up to {MAX_JOINT_ACTIONS} combinations)")
+        if self.setup.clock.offline:
+            others = "@BC, @CQL or @IQL" if is_continuous(spec) or is_enumerable(spec) else "@BC"
+        elif is_continuous(spec):
+            others = "@SAC, @TD3 or @PPO"
+        elif is_enumerable(spec):
+            others = "@DQN, @SAC or @PPO"
+        else:
+            others = "@PPO or @A2C"
+        source = "this environment"
+        if spec.description.get(FROM_DATA):
+            source = "the dataset"
+            if continuous:
+                others += ", or if the actions are amounts and not choices, store them as floats"
+        self.refuse(
+            f"needs {' or '.join(kinds)}, and {source} has {spec.action_space}. Use {others}"
+        )
+
     def make_policy(
         self,
         head: str | Callable[..., Head],
-        memory: tuple[str, int] | None = None,
+        memory: tuple[bool | str, int] | None = None,
+        *,
+        layer_norm: bool = False,
+        batch_norm: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Policy:
         """A new network for `self.policy`, shaped by the settings.
 
         `head` is the name of one of ours or a subclass of `Head`, and the setting `head_class`
         replaces it. `options` go to the head, but `hidden_sizes` replaces that setting.
+        `memory` is a `Recurrent` setting and a size. `layer_norm` normalises the hidden layers, and
+        `batch_norm` holds the `momentum`, `eps` and `warmup` of a renormalisation around each.
         """
+        kind, size = memory or (False, 0)
         hidden_sizes = options.pop("hidden_sizes", self.hidden_sizes)
         if self.head_class is not None:
             head = convert(self.head_class, Reference, f"{type(self).__name__}.head_class")
@@ -94,10 +146,12 @@ class Algorithm(Learner):
             self.activation,
             normalize=self.setup.normalize_observations,
             keys=self.actor_keys,
-            memory=memory,
+            memory=(kind if isinstance(kind, str) else "lstm", size) if kind else None,
             encoder=self.encoder,
             convolves_planes=self.setup.conventions.convolves_planes,
             action_units=units,
+            layer_norm=layer_norm,
+            batch_norm=batch_norm,
         )
 
     def new_action_units(self) -> ActionUnits:

@@ -33,6 +33,11 @@ class Clock:
         """The step at which the current epoch will end."""
         return min(self.epoch_start + self.epoch_size, self.total_steps)
 
+    def ramp(self, first: float, last: float, share: float) -> float:
+        """A value that goes from `first` to `last` over this share of the run, and stays there."""
+        done = min(self.progress / share, 1) if share else 1.0
+        return first + done * (last - first)
+
     def end_epoch(self) -> None:
         self.epoch += 1
         self.epoch_start = self.steps

@@ -178,11 +178,12 @@ class Learner(nn.Module):
         learning_rate: float | Tensor | None = None,
         max_grad_norm: float | Literal["own"] | None = "own",
         eps: float | None = None,
+        betas: tuple[float, float] | None = None,
     ) -> BaseOptimizer:
         """An optimiser with `step(loss)`, as `optimizer_class` and `optimizer_kwargs` choose it.
 
         What is left out is the learner's own: its `learning_rate`, its `max_grad_norm` if it has
-        one, and its `default_eps`.
+        one, and its `default_eps`. `optimizer_kwargs` overrides `eps` and `betas`.
         """
         if max_grad_norm == "own":
             max_grad_norm = getattr(self, "max_grad_norm", None)
@@ -194,6 +195,7 @@ class Learner(nn.Module):
             max_grad_norm,
             self.default_eps if eps is None else eps,
             self.default_rule,
+            betas,
         )
 
     @property

@@ -10,12 +10,11 @@ from trainer.algorithms.core.algorithm import Algorithm
 from trainer.algorithms.core.clock import Clock
 from trainer.algorithms.core.learner import Metrics, Sizes
 from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Reference, convert
-from trainer.envs.differences import FROM_DATA
 from trainer.experience.batches import Batch
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import Batches, Uniform
 from trainer.experience.storage import is_large
-from trainer.networks.actions import MAX_JOINT_ACTIONS, is_continuous, is_enumerable
+from trainer.networks.critics import RecurrentFeatures
 from trainer.networks.layers import Activation
 
 # What gin may not bind in an algorithm that never collects.
@@ -89,7 +88,7 @@ class OffPolicy(Algorithm):
         return self.make_ring(steps, "buffer_size", on_disk=self.storage == "disk" or too_large)
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
-        due = self._updates_due(clock)
+        due = self.updates_due(experience, clock)
         if due > 1 and self._only_updates(experience):
             size, sample = self.batch_size, self.replay.sample
             self.update_each(Batches(lambda _, count: sample(experience, count * size), due, due))
@@ -101,40 +100,37 @@ class OffPolicy(Algorithm):
                 self.replay.report(batch.indices, errors)
         return None
 
+    def updates_due(self, experience: Experience, clock: Clock) -> int:
+        """The number of updates that this cycle's `learn` makes."""
+        if clock.offline:
+            return 1
+        if clock.env_steps <= self.learning_starts:
+            return 0
+        if self.gradient_steps is not None and self.gradient_steps >= 0:
+            return self.gradient_steps
+        rate = self.updates_per_step if self.gradient_steps is None else 1.0
+        before = clock.env_steps - self.train_freq * self.n_envs
+        return math.floor(rate * clock.env_steps) - math.floor(rate * before)
+
     def learn_from(self, batch: Batch, clock: Clock) -> Metrics:
         """Call `update`. Override this to pass it a flag, such as whether a delayed step is due."""
         return self.update(batch)
 
+    def default_sampler(self) -> Uniform:
+        """The sampler where the setting `sampler` is None."""
+        return Uniform()
+
+    def recurrent_critic_features(self) -> RecurrentFeatures:
+        """`critic_features`, joined with the policy's memory, which the critic then trains."""
+        if self.setup.clock.offline:
+            self.refuse("cannot be recurrent offline: a dataset holds no memory")
+        features = RecurrentFeatures(self.critic_features(), self.policy)
+        self.policy.trains_encoder = self.policy.trains_memory = False
+        return features
+
     def held_out_losses(self, batch: Batch) -> dict[str, Tensor]:
         """By tag, a loss for each row of data that an offline run does not train on."""
         return {}
-
-    def require_actions(self, continuous: bool = False, discrete: bool = False) -> None:
-        """Refuse an environment whose kind of actions is not one of those set to True."""
-        spec = self.spec
-        if (continuous and is_continuous(spec)) or (discrete and is_enumerable(spec)):
-            return
-        kinds = []
-        if continuous:
-            kinds.append("Box actions")
-        if discrete:
-            kinds.append(f"discrete actions (up to {MAX_JOINT_ACTIONS} combinations)")
-        if self.setup.clock.offline:
-            others = "@BC, @CQL or @IQL" if is_continuous(spec) or is_enumerable(spec) else "@BC"
-        elif is_continuous(spec):
-            others = "@SAC, @TD3 or @PPO"
-        elif is_enumerable(spec):
-            others = "@DQN, @SAC or @PPO"
-        else:
-            others = "@PPO or @A2C"
-        source = "this environment"
-        if spec.description.get(FROM_DATA):
-            source = "the dataset"
-            if continuous:
-                others += ", or if the actions are amounts and not choices, store them as floats"
-        self.refuse(
-            f"needs {' or '.join(kinds)}, and {source} has {spec.action_space}. Use {others}"
-        )
 
     def _only_updates(self, experience: Experience) -> bool:
         """Whether nothing happens between updates, so that their batches can be drawn together."""
@@ -143,7 +139,7 @@ class OffPolicy(Algorithm):
         return is_plain and are_ours and not experience.any_skipped
 
     def _make_sampler(self) -> Uniform:
-        sampler = self.sampler or Uniform
+        sampler = self.sampler or self.default_sampler()
         if not isinstance(sampler, Uniform):
             sampler = convert(sampler, Reference, f"{type(self).__name__}.sampler")()
         if not isinstance(sampler, Uniform):
@@ -160,6 +156,8 @@ class OffPolicy(Algorithm):
                 f"stores '{stored[0]}' with each step, and a dataset has none, so they cannot "
                 "share a buffer. Leave out train_rl.dataset, or the info_keys and extras"
             )
+        if dataset_rows and self.policy.memory is not None:
+            self.refuse("is recurrent, and a dataset holds no memory. Leave out train_rl.dataset")
         if self.buffer_size < self.batch_size or steps < self.train_freq:
             self.refuse(
                 f"needs a buffer_size ({self.buffer_size}) of at least batch_size "
@@ -173,14 +171,3 @@ class OffPolicy(Algorithm):
                 "buffer_size",
             )
         return max(steps, math.ceil(dataset_rows / self.n_envs))
-
-    def _updates_due(self, clock: Clock) -> int:
-        if clock.offline:
-            return 1
-        if clock.env_steps <= self.learning_starts:
-            return 0
-        if self.gradient_steps is not None and self.gradient_steps >= 0:
-            return self.gradient_steps
-        rate = self.updates_per_step if self.gradient_steps is None else 1.0
-        before = clock.env_steps - self.train_freq * self.n_envs
-        return math.floor(rate * clock.env_steps) - math.floor(rate * before)

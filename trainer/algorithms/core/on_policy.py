@@ -1,5 +1,6 @@
-"""What PPO, A2C and REINFORCE share: an actor-critic, and rollouts turned into samples."""
+"""What the on-policy algorithms share: an actor-critic, and rollouts turned into samples."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Generic, NamedTuple
 
@@ -79,6 +80,8 @@ class OnPolicy(Algorithm):
 
     not_saved: ClassVar[Sequence[str]] = ("_resident",)
 
+    has_critic: ClassVar[bool] = True  # a value function, whose fit to the returns is logged
+
     _resident = None  # the latest samples, and their copy on the GPU
 
     n_steps: Annotated[Count, FIXED] = 2048
@@ -96,7 +99,7 @@ class OnPolicy(Algorithm):
     def cycle_steps(self) -> int:
         return self.n_steps
 
-    def make_network(self, memory: tuple[str, int] | None = None) -> None:
+    def make_network(self, memory: tuple[bool | str, int] | None = None) -> None:
         """Make `self.policy`, and `self.network` for it and its critic together."""
         if self.use_sde and not is_continuous(self.spec):
             self.refuse(
@@ -109,13 +112,17 @@ class OnPolicy(Algorithm):
             options["sample_freq"] = self.sde_sample_freq
         head = "state_dependent" if self.use_sde else "stochastic"
         self.policy = self.make_policy(head, memory, **options)
+        self.network = self.make_actor_critic()
 
+    def make_actor_critic(self) -> ActorCritic:
+        """`self.policy` with a new value function. With `ortho_init`, both get new weights."""
         features = self.critic_features(actor_trains_shared=True)
-        memory_size = memory[1] if memory else 0
+        memory_size = self.policy.memory.size if self.policy.memory else 0
         critic = ValueFunction(features, self.critic_sizes, self.activation, extra=memory_size)
-        self.network = ActorCritic(self.policy, critic)
+        network = ActorCritic(self.policy, critic)
         if self.ortho_init:
-            self.network.init_orthogonal()
+            network.init_orthogonal()
+        return network
 
     def new_action_units(self) -> ActionUnits:
         return choose_units(self.spec, self.log_std_init) if self.rescale_actions else []
@@ -126,8 +133,9 @@ class OnPolicy(Algorithm):
         That is the row itself, unless it is no transition: then another, so that shapes stay fixed.
         """
         rollout = experience.latest(self.n_steps)
-        log_prob, value = self.infer(self._assess, rollout.obs, rollout.action)
-        target = rollout.returns(value, lambda obs: self.infer(self._value, obs), self.gamma, lam)
+        log_prob, value = self.infer(self.assess_actions, rollout.obs, rollout.action)
+        value_of = functools.partial(self.infer, self.estimate_value)
+        target = rollout.returns(value, value_of, self.gamma, lam)
         samples = Samples(
             rollout.obs,
             rollout.action,
@@ -150,14 +158,29 @@ class OnPolicy(Algorithm):
         self._log_fit(value[real], target[real])
         return samples, rows
 
+    def assess_actions(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The `log_prob` and the `value` that `samples` gives these steps."""
+        distribution, value = self.network(obs)
+        if self.setup.behaviour is not None:
+            distribution = self.setup.behaviour(obs)
+        return distribution.log_prob(action), value
+
+    def estimate_value(self, obs: Obs) -> Tensor:
+        """The value from which `samples` bootstraps at the end of a rollout, or at a time limit."""
+        return self.network(obs)[1]
+
     def minibatches(
         self, samples: Samples, rows: np.ndarray, size: int, length: int | None = None
     ) -> Iterator[Samples]:
-        """One pass of batches, in random order. With a `length`, they hold whole sequences."""
+        """One pass of batches, in random order. With a `length`, they hold whole sequences.
+
+        Sequences tile the rollout, so `length` is lowered until it divides `n_steps`.
+        """
         if not len(rows):
             return iter(())
         samples = self._on_device(samples)
         if length is not None:
+            length = max(n for n in range(1, min(length, self.n_steps) + 1) if not self.n_steps % n)
             return self._sequences(samples, rows, size, length)
         batches = shuffled(rows, size, self.rng, samples.take)
         if type(samples) is Samples and not any(isinstance(x, Tensor) for x in leaves(samples)):
@@ -185,7 +208,7 @@ class OnPolicy(Algorithm):
         return self.ent_coef * entropy
 
     def _log_fit(self, value: np.ndarray, target: np.ndarray) -> None:
-        if len(target) and (spread := target.var()):
+        if self.has_critic and len(target) and (spread := target.var()):
             explained = 1 - (target - value).var() / spread
             self.setup.means.add("diagnostics/explained_variance", float(explained))
 
@@ -197,12 +220,3 @@ class OnPolicy(Algorithm):
         if self._resident is None or self._resident[0] is not samples:
             self._resident = samples, samples.map(lambda x: torch.as_tensor(x, device=device))
         return self._resident[1]
-
-    def _assess(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:
-        distribution, value = self.network(obs)
-        if self.setup.behaviour is not None:
-            distribution = self.setup.behaviour(obs)
-        return distribution.log_prob(action), value
-
-    def _value(self, obs: Obs) -> Tensor:
-        return self.network(obs)[1]

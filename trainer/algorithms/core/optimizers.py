@@ -44,17 +44,22 @@ class OptimizerChoice:
         max_grad_norm: float | None,
         eps: float | None,
         rule: Rule,
+        betas: tuple[float, float] | None = None,
     ) -> BaseOptimizer:
-        """`eps` and `rule` are the algorithm's defaults, which the settings override."""
+        """`eps`, `rule` and `betas` are the algorithm's defaults, which the settings override."""
         parameters = parameter_list(parameters)
+        options = self._options
+        takes_betas = "betas" in inspect.signature(self._kind).parameters
+        if betas and takes_betas and options.get("rule", rule) != "rmsprop":
+            options = {"betas": betas} | options
         try:
             if issubclass(self._kind, optim.Optimizer):
                 return TorchOptimizer(
-                    self._kind, self._options, parameters, learning_rate, max_grad_norm, eps
+                    self._kind, options, parameters, learning_rate, max_grad_norm, eps
                 )
-            check_option_names("trainer.Optimizer", self._options, _OUR_OPTIONS)
+            check_option_names("trainer.Optimizer", options, _OUR_OPTIONS)
             defaults = {"rule": rule} if eps is None else {"rule": rule, "eps": eps}
-            return self._kind(parameters, learning_rate, max_grad_norm, **defaults | self._options)
+            return self._kind(parameters, learning_rate, max_grad_norm, **defaults | options)
         except ConfigError as error:
             if not self._options:
                 raise
