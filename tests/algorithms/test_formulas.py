@@ -197,7 +197,7 @@ def test_tqc():
 
 def test_td7():
     algorithm, b = build("TD7", False)
-    algorithm.clip_range.copy_(torch.tensor([-0.05, 0.3]))
+    algorithm.critic.clip_range.copy_(torch.tensor([-0.05, 0.3]))
     s, later = b.obs["observation"], b.next_obs["observation"]
 
     def unit(x):
@@ -229,7 +229,7 @@ def test_td7():
     loss, logged = seeded(algorithm.critic_loss, b)
     assert loss == pytest.approx(float(expected), rel=1e-5)
     torch.testing.assert_close(logged["td_error"], torch.maximum(*map(abs, errors)))
-    torch.testing.assert_close(algorithm.seen_range, torch.stack([y.min(), y.max()]))
+    torch.testing.assert_close(algorithm.critic.seen_range, torch.stack([y.min(), y.max()]))
 
     values = q(algorithm.critic, algorithm.actor, s, pi(algorithm.actor, s))
     assert algorithm.actor_loss(b) == pytest.approx(-float(sum(values).mean()) / 2, rel=1e-5)
@@ -240,7 +240,7 @@ def test_td7():
 
 def test_td7_keeps_three_generations_of_its_embeddings():
     algorithm, _ = build("TD7", False)
-    algorithm.seen_range.copy_(torch.tensor([-2.0, 3.0]))
+    algorithm.critic.seen_range.copy_(torch.tensor([-2.0, 3.0]))
 
     def generations():
         actors = algorithm.actor, algorithm.actor_target.network
@@ -250,24 +250,25 @@ def test_td7_keeps_three_generations_of_its_embeddings():
         return [(f[1].bias.tolist(), g[1].bias.tolist()) for f, g in zip(fs, gs, strict=True)]
 
     live, copied, older = generations()
-    assert live != copied != older and algorithm.clip_range.tolist() == [0, 0]
+    assert live != copied != older and algorithm.critic.clip_range.tolist() == [0, 0]
     algorithm.next_generation()
-    assert generations() == [live, live, copied] and algorithm.clip_range.tolist() == [-2, 3]
+    assert generations() == [live, live, copied] and algorithm.critic.clip_range.tolist() == [-2, 3]
 
 
 def test_lagrangian_ppo():
     algorithm, b = build("LagrangianPPO", True)
-    extras = {"cost_advantage": 7 * b.weight, "multiplier": torch.full((ROWS,), 3.0)}
+    extras = {"cost_advantage": 7 * b.weight}
+    algorithm.multiplier.value.fill_(3)
     samples = Samples(b.obs, b.action, None, None, None, b.reward, extras=extras)
     of_reward, of_cost = ((x - x.mean()) / x.std() for x in (b.reward, b.weight))
     torch.testing.assert_close(algorithm.advantage(samples), (of_reward - 3 * of_cost) / 4)
 
     multipliers = []
     for cost in (4.5, 300, 3, 0, 0, 0):  # against a limit of 3
-        algorithm.move_multiplier(cost)
-        multipliers.append(algorithm.multiplier)
+        algorithm.multiplier.move(cost, 3, rate=0.05, gain=0.5)
+        multipliers.append(algorithm.multiplier.value.item())
     assert multipliers == pytest.approx([0.025 + 0.25, 0.075 + 0.5, 0.075, 0, 0, 0])
-    assert algorithm.integral == 0
+    assert algorithm.multiplier.integral == 0
 
 
 @pytest.mark.parametrize(
@@ -302,7 +303,7 @@ def test_each_loss_moves_only_its_own_parameters(name, discrete, monkeypatch):
         algorithm.update(b, **({} if name in ("DQN", "TQC") else {"with_actor": True}))
     expected = {"DQN": ["policy"], **dict.fromkeys(["AWR", "DDPG", "TD3"], ("critic", "policy"))}
     if name == "TD7":
-        assert moved == [{"embed_state", "embed_action"}, {"critic"}, {"policy"}]
+        assert moved == [{"embed_state", "embed_action"}, {"critic"}, {"actor"}]
         return
     assert moved == [{part} for part in expected.get(name, ["critic", "policy", "temperature"])]
 

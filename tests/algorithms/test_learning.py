@@ -62,7 +62,7 @@ def learned(tmp_path):
 def value(algorithm, observation):
     obs = {"observation": torch.tensor([observation]).float()}
     if isinstance(algorithm, trainer.OnPolicy):
-        return algorithm.estimate_value(obs).item()
+        return algorithm.value_for_returns(obs).item()
     if isinstance(algorithm, trainer.DQN):
         return (
             algorithm.policy.head(algorithm.policy.body(obs["observation"]), None, 0)

@@ -1,5 +1,7 @@
 """TD7's checkpoints of the best actor, and its sampler."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -58,21 +60,31 @@ def test_an_endless_episode_is_judged_too():
 
 
 def test_checkpoints_need_one_environment(tmp_path):
-    with pytest.raises(trainer.ConfigError, match="only with n_envs and train_freq of 1"):
+    with pytest.raises(trainer.ConfigError, match="needs n_envs and train_freq of 1"):
         train(tmp_path, algorithm=small("TD7", **KEEPING), env_kwargs={"discrete": False})
 
 
-def test_parts_of_another_run_reach_the_actor_and_the_policy(tmp_path):
-    settings = {"algorithm": small("TD7", **KEEPING), "env_kwargs": {"discrete": False}}
-    settings |= {"n_envs": 1, "n_epochs": 1, "eval_every": 0, "accelerate": False}
-    with held(tmp_path / "a", **settings) as run:
+def test_another_run_gives_its_best_actor_and_its_range_of_values_or_nothing(tmp_path):
+    settings = {"env_kwargs": {"discrete": False}, "n_envs": 1, "n_epochs": 1, "accelerate": False}
+    with held(tmp_path / "a", algorithm=small("TD7", **KEEPING), **settings) as run:
         run.train()
-        wanted = run.algorithm.policy.head.output.weight
-    with held(
-        tmp_path / "b", **settings, seed=1, init_from=tmp_path / "a", init_parts=["head"]
-    ) as b:
-        for network in (b.algorithm.actor, b.algorithm.policy):
-            assert torch.equal(network.head.output.weight, wanted)
+        source = run.algorithm
+    assert not torch.equal(source.actor.head.output.bias, source.policy.head.output.bias)
+    settings |= {"algorithm": small("TD7"), "seed": 1, "init_from": tmp_path / "a"}
+    with held(tmp_path / "b", **settings) as run:
+        assert torch.equal(run.algorithm.actor.head.output.bias, source.policy.head.output.bias)
+        assert run.algorithm.critic.clip_range[0] == source.critic.clip_range[0] < 0
+    with pytest.raises(trainer.ConfigError, match="work only together"):
+        held(tmp_path / "c", **settings, init_parts=["encoder", "body"])
+
+
+def test_a_setting_of_the_default_sampler_is_recorded(cli):
+    lines = ["train_rl.algorithm = @TD7", "LossAdjusted.alpha = 0.9", "TD7.hidden_sizes = [4]"]
+    lines += ["train_rl.env_name = 'Pendulum-v1'", "train_rl.total_steps = 8"]
+    flags = ["--vec_env_class=DummyVecEnv", "--output_dir=out", "--config=train_rl.eval_every = 0"]
+    status, _, err = cli(*flags, *(f"--config={line}" for line in lines))
+    assert status == 0 and "no effect" not in err
+    assert "LossAdjusted.alpha = 0.9" in Path("out/config.gin").read_text("utf-8")
 
 
 def test_priorities_are_at_least_one_and_the_largest_is_found_anew(tmp_path):

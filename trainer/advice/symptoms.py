@@ -84,6 +84,7 @@ def measure(run: LiveRun, metrics: Mapping[str, float], wrappers: str) -> Sympto
     default_rate = type(algorithm).learning_rate
     paths = {leaf.path[:1] for leaf in algorithm.spec.observations}
     has_goals = {("achieved_goal",), ("desired_goal",)} <= paths
+    takes_a_sampler = getattr(algorithm, "sampler", True) is None and not algorithm.policy.memory
     symptoms = Symptoms(
         algorithm=type(algorithm).__name__,
         is_on_policy=isinstance(algorithm, OnPolicy),
@@ -92,7 +93,7 @@ def measure(run: LiveRun, metrics: Mapping[str, float], wrappers: str) -> Sympto
         normalizes_observations=algorithm.setup.normalize_observations,
         normalizes_rewards=run.settings.normalize_rewards,
         has_bonus=bool(run.agent.bonus.learners),
-        can_use_hindsight=has_goals and getattr(algorithm, "sampler", True) is None,
+        can_use_hindsight=has_goals and takes_a_sampler,
         wrappers=None if isinstance(run.cycle.envs, VectorAdapter) else wrappers,
         n_envs=algorithm.n_envs,
         cycle_size=run.cycle.size,

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer import (
     FIXED,
@@ -20,6 +21,21 @@ from trainer import (
     configurable,
     standardized,
 )
+
+
+class Multiplier(nn.Module):
+    """The multiplier λ, as `value`, and the PI controller that moves it."""
+
+    def __init__(self, initial: float) -> None:
+        super().__init__()
+        self.integral = nn.Buffer(torch.tensor(float(initial)))
+        self.value = nn.Buffer(torch.tensor(float(initial)))
+
+    def move(self, cost: float, limit: float, rate: float, gain: float) -> None:
+        """One step. The excess is a share of the limit, and so has no unit."""
+        excess = min(max((cost - limit) / (limit or 1.0), -1.0), 1.0)
+        self.integral.add_(rate * excess).clamp_(min=0)
+        self.value.copy_(self.integral + gain * excess).clamp_(min=0)
 
 
 @configurable()
@@ -41,7 +57,7 @@ class LagrangianPPO(PPO):
 
     @classmethod
     def needed_info_keys(cls, settings: Mapping[str, Any]) -> Sequence[str]:
-        return [settings.get("cost_key", cls.cost_key)]
+        return [str(settings.get("cost_key", cls.cost_key))]
 
     def build(self) -> None:
         super().build()
@@ -49,18 +65,23 @@ class LagrangianPPO(PPO):
         taken = set(self.network.parameters())
         own = [parameter for parameter in self.cost_network.parameters() if parameter not in taken]
         self.cost_optimizer = self.make_optimizer(own)
-        self.multiplier = self.integral = self.multiplier_init
+        self.multiplier = Multiplier(self.multiplier_init)
         self.costs_so_far = np.zeros(self.n_envs)  # of the episodes under way
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics:
-        costs = self.episode_costs(experience.latest(self.n_steps))
+        costs = self.episode_costs(experience)
         if len(costs):
-            self.move_multiplier(float(costs.mean()))
+            cost, limit = float(costs.mean()), float(self.cost_limit)
+            self.multiplier.move(cost, limit, self.multiplier_rate, self.multiplier_gain)
         super().learn(experience, clock)
-        return {"diagnostics/multiplier": self.multiplier}
+        return {"diagnostics/multiplier": self.multiplier.value.item()}
 
-    def episode_costs(self, rollout: Any) -> np.ndarray:
-        """The total cost of each episode that ends in this rollout."""
+    def episode_costs(self, experience: Experience) -> np.ndarray:
+        """The total cost of each episode that ends in the latest rollout."""
+        rollout = experience.latest(self.n_steps)
+        # Resuming may have cut episodes short since the step before it was seen.
+        before = experience.end - rollout.reward.size - self.n_envs + np.arange(self.n_envs)
+        self.costs_so_far[experience.column("truncated", before)] = 0
         totals = []
         costs = rollout.info[self.cost_key].reshape(rollout.reward.shape)
         ends = rollout.terminated | rollout.truncated
@@ -69,13 +90,6 @@ class LagrangianPPO(PPO):
             totals.append(self.costs_so_far[ended & ~skipped])
             self.costs_so_far[ended] = 0
         return np.concatenate(totals)
-
-    def move_multiplier(self, mean_cost: float) -> None:
-        """One step of the controller. The excess is a share of the limit, and so has no unit."""
-        limit = float(self.cost_limit)
-        excess = min(max((mean_cost - limit) / max(abs(limit), 1e-8), -1.0), 1.0)
-        self.integral = max(self.integral + self.multiplier_rate * excess, 0.0)
-        self.multiplier = max(self.integral + self.multiplier_gain * excess, 0.0)
 
     def estimate_cost(self, obs: dict[str, Any]) -> Tensor:
         """The discounted cost that is still to come."""
@@ -90,7 +104,6 @@ class LagrangianPPO(PPO):
         value = value_of(rollout.obs)
         target = costs.returns(value, value_of, self.gamma, lam)
         extras = {"cost_target": target, "cost_advantage": target - value}
-        extras["multiplier"] = np.full_like(target, self.multiplier)
         return samples._replace(extras={**samples.extras, **extras}), rows
 
     def update(self, batch: Samples[Tensor]) -> Metrics:
@@ -105,5 +118,5 @@ class LagrangianPPO(PPO):
         of_reward, of_cost = batch.advantage, batch.extras["cost_advantage"]
         if self.normalize_advantage:
             of_reward, of_cost = standardized(of_reward), standardized(of_cost)
-        multiplier = batch.extras["multiplier"]
+        multiplier = self.multiplier.value
         return (of_reward - multiplier * of_cost) / (1 + multiplier)

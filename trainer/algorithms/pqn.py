@@ -87,15 +87,15 @@ class PQN(OnPolicy):
         )
         self._q_head.epsilon.fill_(self._epsilon)
 
-    def estimate_value(self, obs: dict[str, Any]) -> Tensor:
+    def value_for_returns(self, obs: dict[str, Any]) -> Tensor:
         """The largest Q(s, a) of a legal action. It makes the λ-returns those of Peng's Q(λ)."""
         q = self.policy(obs).squeeze(2)
         legal = self._q_head.packed.legal(obs.get("action_mask"))
         # A finite number, since the last observation of an episode may allow no action.
         return (q if legal is None else torch.where(legal, q, q.amin(1, keepdim=True))).amax(1)
 
-    def assess_actions(self, obs: dict[str, Any], action: Tensor) -> tuple[Tensor, Tensor]:
-        value = self.estimate_value(obs)
+    def estimates_for_samples(self, obs: dict[str, Any], action: Tensor) -> tuple[Tensor, Tensor]:
+        value = self.value_for_returns(obs)
         return torch.zeros_like(value), value  # The returns need no log-probabilities.
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics:

@@ -27,7 +27,6 @@ from trainer import (
     OffPolicy,
     Scheduled,
     Target,
-    Uniform,
     UnitScale,
     configurable,
     critic_metrics,
@@ -51,6 +50,9 @@ class Critics(nn.Module):
         for _ in range(2):
             self.firsts.append(nn.Sequential(nn.Linear(features.size + actions, size), UnitScale()))
             self.rests.append(nn.Sequential(mlp(sizes, activation), nn.Linear(sizes[-1], 1)))
+        # The least and the greatest target: so far, and as of the last copy.
+        self.seen_range = nn.Buffer(torch.tensor([1e8, -1e8]))
+        self.clip_range = nn.Buffer(torch.zeros(2))
 
     def forward(self, obs: dict[str, Tensor], z: Tensor, action: Tensor) -> Tensor:
         x = torch.cat([self.features(obs), action], 1)
@@ -76,6 +78,9 @@ class Trial:
         self.best = -math.inf
         self.worst = math.inf
         self.episodes = 0
+        self.begin_episode()
+
+    def begin_episode(self) -> None:
         self.episode_return = 0.0
         self.episode_length = 0
 
@@ -87,7 +92,7 @@ class Trial:
             return None
         self.worst = min(self.worst, self.episode_return)
         self.episodes += 1
-        self.episode_return, self.episode_length = 0.0, 0
+        self.begin_episode()
         if self.worst < self.best:
             verdict = "failed"
         elif self.episodes >= episodes_needed:
@@ -109,6 +114,7 @@ class TD7(OffPolicy):
     Choose it with `train_rl.algorithm = @TD7`. docs/algorithms.md lists its settings.
     """
 
+    sampler: Annotated[Any, FIXED] = LossAdjusted
     embedding_size: Annotated[Count, FIXED] = 256
     critic_activation: Annotated[Activation, FIXED] = "elu"
     policy_delay: Count = 2
@@ -121,20 +127,20 @@ class TD7(OffPolicy):
     long_trial_episodes: Count = 20
 
     needs_box_actions: ClassVar[bool] = True
+    has_separable_parts: ClassVar[bool] = False  # Actor and critics need their embeddings.
 
     def build(self) -> None:
         self.require_actions(continuous=True)
         if self.keep_best_policy and (self.n_envs > 1 or self.train_freq > 1):
-            self.refuse("can keep_best_policy only with n_envs and train_freq of 1", "train_freq")
+            self.refuse("needs n_envs and train_freq of 1 to keep_best_policy", "keep_best_policy")
         size = self.embedding_size
-        self.policy = self.actor = self.make_policy(
+        self.actor = self.policy = self.make_policy(
             "embedding",
             hidden_sizes=(),
             size=size,
             layers=self.hidden_sizes,
             activation=self.activation,
         )
-        self._head = cast(Any, self.actor.head)
         self.critic = Critics(
             self.critic_features(),
             self.spec.action_size,
@@ -150,9 +156,6 @@ class TD7(OffPolicy):
         self.actor_optimizer = self.make_optimizer(self.actor.own_parameters())
         self.critic_target = Target(self.critic)
         self.actor_target = Target(self.actor)
-        # The least and the greatest target: so far, and as of the last copy.
-        self.seen_range = nn.Buffer(torch.tensor([1e8, -1e8]))
-        self.clip_range = nn.Buffer(torch.zeros(2))
 
         if self.keep_best_policy:
             self.best_actor = Target(self.actor)
@@ -164,8 +167,9 @@ class TD7(OffPolicy):
     def collecting_policy(self) -> Any:
         return self.actor
 
-    def default_sampler(self) -> Uniform:
-        return LossAdjusted()
+    @property
+    def _head(self) -> Any:
+        return self.actor.head
 
     def prepare(self, clock: Clock) -> None:
         for policy in (self.actor, self.policy):
@@ -176,16 +180,16 @@ class TD7(OffPolicy):
         if not self.keep_best_policy:
             return due
         self.updates_owed += due
-        newest = np.array([experience.end - 1])
-        reward, terminated, truncated, skipped = (
-            experience.column(name, newest).item()
-            for name in ("reward", "terminated", "truncated", "skipped")
-        )
-        if skipped:
+        rows = experience.end - np.array([2, 1])  # the step before, and this one
+        ended = experience.column("terminated", rows) | experience.column("truncated", rows)
+        if ended[0]:  # Resuming may have cut an episode short since that step was seen.
+            self.trial.begin_episode()
+        if experience.column("skipped", rows)[1]:
             return 0
+        reward = float(experience.column("reward", rows)[1])
         is_late = clock.gradient_steps >= self.long_trials_after
         episodes = self.long_trial_episodes if is_late else 1
-        verdict = self.trial.add_step(reward, terminated or truncated, episodes)
+        verdict = self.trial.add_step(reward, bool(ended[1]), episodes)
         if clock.gradient_steps == 0:  # Random actions set no standard.
             self.trial.best = -math.inf
         if verdict is None:
@@ -210,7 +214,7 @@ class TD7(OffPolicy):
         self.critic_target.follow(1.0)
         self._head.embed.load_state_dict(self.embed_state.state_dict())
         self.critic.embed.load_state_dict(self.embed_action.state_dict())
-        self.clip_range.copy_(self.seen_range)
+        self.critic.clip_range.copy_(self.critic.seen_range)
 
     def update(self, batch: Batch[Tensor], with_actor: bool) -> Metrics:
         embedding_loss = self.embedding_loss(batch)
@@ -238,9 +242,9 @@ class TD7(OffPolicy):
             next_action = (self.actor_target(batch.next_obs) + noise).clamp(-1, 1)
             next_z = embedding(self.actor_target.network, batch.next_obs)
             next_q = self.critic_target(batch.next_obs, next_z, next_action).amin(0)
-            y = batch.reward + batch.discount * next_q.clamp(*self.clip_range)
-            low, high = self.seen_range
-            self.seen_range.copy_(torch.stack([low.minimum(y.amin()), high.maximum(y.amax())]))
+            y = batch.reward + batch.discount * next_q.clamp(*self.critic.clip_range)
+            seen = self.critic.seen_range
+            seen.copy_(torch.stack([seen[0].minimum(y.amin()), seen[1].maximum(y.amax())]))
         q = self.critic(batch.obs, embedding(self.actor, batch.obs), batch.action)
         loss = (batch.weight * F.huber_loss(q, y.expand_as(q), reduction="none").sum(0)).mean()
         return loss, critic_metrics(loss, q, y) | {"td_error": (q - y).abs().amax(0)}

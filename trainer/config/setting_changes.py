@@ -30,7 +30,7 @@ def with_later_settings(stored: Mapping[str, str]) -> dict[str, str]:
             later |= {f"{owner}.{name}": value for name, value in settings.items()}
         if f"{owner}.log_std_init" in stored:  # The default, under which a run keeps its units.
             later[f"{owner}.rescale_actions"] = "True"
-        if f"{owner}.n_target_critics" in stored and f"{owner}.buffer_size" in stored:
+        if owner in ("SAC", "REDQ", "DroQ"):  # A user's subclass may have those names already.
             later |= {f"{owner}.{name}": value for name, value in _LATER_OF_SAC.items()}
     return {**stored, **{name: value for name, value in later.items() if name not in stored}}
 

@@ -62,7 +62,7 @@ def missing_key(info: Any, key: str, who: str) -> ConfigError:
     """The error for an info that lacks `key`."""
     return ConfigError(
         f"{who} gave no '{key}' in the info of a step. {_keys_in_words(info)} Every step must give "
-        f"a number for each of {SETTING}; 0 will do.",
+        f"a number for each of {SETTING}, and for an algorithm's cost_key; 0 will do.",
         SETTING,
     )
 

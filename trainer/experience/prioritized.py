@@ -38,21 +38,10 @@ def find_leaves(tree: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return leaves
 
 
-@gin.configurable(module="trainer")
-class Prioritized(Uniform):
-    """A sampler that draws transitions with large TD errors more often (Schaul et al., 2016).
+class _ByPriority(Uniform):
+    """The base of samplers that draw in proportion to a priority."""
 
-    P(i) ∝ (|δᵢ| + eps)^alpha, and the weights are (N P(i))^−β over the batch's largest.
-    β rises from `beta` to 1 over the run. A new transition gets the largest priority seen so far.
-    """
-
-    depends_on_length = True
-
-    @checked
-    def __init__(self, alpha: Fraction = 0.6, beta: Fraction = 0.4, eps: Positive = 1e-6) -> None:
-        self.alpha = alpha
-        self.beta = beta
-        self.eps = eps
+    def __init__(self) -> None:
         self._tree = np.zeros(0)
         self._largest = 1.0
         self._known = 0  # the index up to which transitions have a priority
@@ -72,11 +61,10 @@ class Prioritized(Uniform):
         set_leaves(self._tree, indices % (len(self._tree) // 2), priorities)
 
     def _priorities(self, errors: np.ndarray) -> np.ndarray:
-        return (errors + self.eps) ** self.alpha
+        raise NotImplementedError
 
     def _weights(self, priorities: np.ndarray, progress: float) -> np.ndarray:
-        beta = self.beta + (1 - self.beta) * min(progress, 1)
-        return (priorities.min() / priorities) ** beta
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         capacity = len(self._tree) // 2
@@ -106,18 +94,42 @@ class Prioritized(Uniform):
 
 
 @gin.configurable(module="trainer")
-class LossAdjusted(Prioritized):
+class Prioritized(_ByPriority):
+    """A sampler that draws transitions with large TD errors more often (Schaul et al., 2016).
+
+    P(i) ∝ (|δᵢ| + eps)^alpha, and the weights are (N P(i))^−β over the batch's largest.
+    β rises from `beta` to 1 over the run. A new transition gets the largest priority seen so far.
+    """
+
+    depends_on_length = True
+
+    @checked
+    def __init__(self, alpha: Fraction = 0.6, beta: Fraction = 0.4, eps: Positive = 1e-6) -> None:
+        super().__init__()
+        self.alpha = alpha
+        self.beta = beta
+        self.eps = eps
+
+    def _priorities(self, errors: np.ndarray) -> np.ndarray:
+        return (errors + self.eps) ** self.alpha
+
+    def _weights(self, priorities: np.ndarray, progress: float) -> np.ndarray:
+        beta = self.beta + (1 - self.beta) * min(progress, 1)
+        return (priorities.min() / priorities) ** beta
+
+
+@gin.configurable(module="trainer")
+class LossAdjusted(_ByPriority):
     """The sampler of loss-adjusted prioritised replay, or LAP (Fujimoto et al., 2020).
 
     P(i) ∝ max(|δᵢ|, 1)^alpha. It has no importance weights, and suits a Huber loss. A new
     transition gets the largest priority in the buffer, which is found anew every 250 updates.
     """
 
-    depends_on_length = False
-
     @checked
     def __init__(self, alpha: Fraction = 0.4) -> None:
-        super().__init__(alpha, beta=0.0, eps=1.0)
+        super().__init__()
+        self.alpha = alpha
         self._reports = 0
 
     def report(self, indices: np.ndarray, errors: np.ndarray) -> None:

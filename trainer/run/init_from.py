@@ -11,6 +11,7 @@ from trainer.envs.statistics import Statistics
 from trainer.errors import ConfigError
 from trainer.networks.base_optimizer import BaseOptimizer
 from trainer.networks.encoders import Features
+from trainer.networks.memory import Memory
 from trainer.networks.policy import Policy
 from trainer.networks.target import Target
 from trainer.run import fit
@@ -76,6 +77,7 @@ class _Source:
         differences = fit.policy_differences(self._policy, self._saved)
         fit.require_fit(differences, f"--init_from={self._name} does not fit")
         self._agent.algorithm_state.load_weights(self._training["algorithm"])
+        self._policy.load_state_dict(self._saved["weights"])  # if another one collected there
         self._agent.normalization.load_observation_statistics(self._training["normalization"])
         self._agent.normalization.load_reward_statistics(self._training["normalization"])
 
@@ -87,6 +89,12 @@ class _Source:
             "head": self._take_head,
             "critic": self._take_critic,
         }
+        if not self._algorithm.has_separable_parts and {"body", "head", "critic"} & set(parts):
+            raise ConfigError(
+                f"{type(self._algorithm).__name__}'s networks work only together, so {_SETTING} "
+                "can take just their 'encoder'. Leave it None to take them all.",
+                _SETTING,
+            )
         for part, take in takers.items():
             if part in parts:
                 take()
@@ -135,7 +143,7 @@ class _Source:
         others = tuple(
             f"{path}."
             for path, module in self._algorithm.named_modules(remove_duplicate=False)
-            if isinstance(module, Policy | Features | Target | BaseOptimizer)
+            if isinstance(module, Policy | Features | Memory | Target | BaseOptimizer)
         )
         names = [name for name in self._algorithm.state_dict() if not name.startswith(others)]
         if not names:

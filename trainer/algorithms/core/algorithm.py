@@ -37,6 +37,7 @@ class Algorithm(Learner):
     """
 
     chosen_by: ClassVar[str] = "train_rl.algorithm"
+    has_separable_parts: ClassVar[bool] = True  # whether `init_parts` may take some of its layers
     policy: Policy = dataclasses.field(init=False)  # `build` makes it
 
     setup: Setup = dataclasses.field(kw_only=False)

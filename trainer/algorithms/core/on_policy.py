@@ -133,8 +133,8 @@ class OnPolicy(Algorithm):
         That is the row itself, unless it is no transition: then another, so that shapes stay fixed.
         """
         rollout = experience.latest(self.n_steps)
-        log_prob, value = self.infer(self.assess_actions, rollout.obs, rollout.action)
-        value_of = functools.partial(self.infer, self.estimate_value)
+        log_prob, value = self.infer(self.estimates_for_samples, rollout.obs, rollout.action)
+        value_of = functools.partial(self.infer, self.value_for_returns)
         target = rollout.returns(value, value_of, self.gamma, lam)
         samples = Samples(
             rollout.obs,
@@ -158,14 +158,14 @@ class OnPolicy(Algorithm):
         self._log_fit(value[real], target[real])
         return samples, rows
 
-    def assess_actions(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:
+    def estimates_for_samples(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:
         """The `log_prob` and the `value` that `samples` gives these steps."""
         distribution, value = self.network(obs)
         if self.setup.behaviour is not None:
             distribution = self.setup.behaviour(obs)
         return distribution.log_prob(action), value
 
-    def estimate_value(self, obs: Obs) -> Tensor:
+    def value_for_returns(self, obs: Obs) -> Tensor:
         """The value from which `samples` bootstraps at the end of a rollout, or at a time limit."""
         return self.network(obs)[1]
 

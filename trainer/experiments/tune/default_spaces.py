@@ -30,6 +30,7 @@ _SPACES: dict[str, dict[str, Any]] = {
     "REINFORCE": {"n_steps": _STEPS[2:], "gae_lambda": None},
     "AWR": {"n_steps": None, "ent_coef": None, "gae_lambda": _LAMBDA, "beta": ("log", 0.05, 5.0)},
     "PQN": {
+        "ent_coef": None,
         "n_steps": _STEPS[:4],
         "batch_size": [64, 128, 256, 512],
         "n_epochs": [1, 2, 4],
@@ -52,10 +53,11 @@ _SPACES: dict[str, dict[str, Any]] = {
     "TD3": {"action_noise": ("uniform", 0.05, 0.5)},
     "SAC": {"ent_coef_init": ("log", 0.05, 1.0)},
     "TD7": {
+        "tau": None,
         "action_noise": ("uniform", 0.05, 0.5),
         "target_update_interval": ("log_int", 50, 500),
     },
-    "CrossQ": {"ent_coef_init": ("log", 0.05, 1.0)},
+    "CrossQ": {"tau": None, "ent_coef_init": ("log", 0.05, 1.0)},
     "TQC": {"ent_coef_init": ("log", 0.05, 1.0), "top_quantiles_to_drop_per_net": ("int", 0, 5)},
     "BC": {**_OFFLINE, "tau": None},
     "CQL": {**_OFFLINE, "conservative_weight": ("log", 0.1, 20.0)},
@@ -80,8 +82,10 @@ def default_space(found: Description, total_steps: int, pinned: Collection[str])
             merged["n_steps"] = _rollouts_that_fit(merged["n_steps"], settings, total_steps)
         if literal(settings.get(f"{owner}.bc_alpha")):  # TD3 offline, where it does not explore
             merged |= {**_OFFLINE, "action_noise": None, "bc_alpha": ("log", 0.3, 10.0)}
-        if literal(settings.get(f"{owner}.recurrent")):
-            merged["return_steps"] = None
+        if "SAC" in classes and literal(settings.get(f"{owner}.recurrent")):
+            length = literal(settings[f"{owner}.sequence_length"])
+            sizes = sorted({max(size // length, 1) * length for size in merged["batch_size"]})
+            merged |= {"return_steps": None, "batch_size": sizes}
         for parameter, values in merged.items():
             name = f"{owner}.{parameter}"
             if values and name in settings and name not in pinned:
