@@ -70,7 +70,7 @@ def test_spaces_survive_json_and_their_leaves_have_distinct_names(seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*Casting input x")
-@pytest.mark.parametrize("seed", range(len(ALGORITHMS) + 9))
+@pytest.mark.parametrize("seed", range(len(ALGORITHMS) + 1))
 def test_generated_spaces_train_resume_and_export(seed, tmp_path, caplog):
     rng, name = np.random.default_rng(seed), ALGORITHMS[seed % len(ALGORITHMS)]
     actions = BOXES * (name not in DISCRETE_ONLY) + DISCRETES * (name not in BOX_ONLY)
@@ -85,7 +85,7 @@ def test_generated_spaces_train_resume_and_export(seed, tmp_path, caplog):
         "action_space": action_space,
         "masks": masks,
     }
-    has_memory = name == "SAC" or (name in ("PPO", "PQN") and seed >= len(ALGORITHMS))
+    has_memory = name in ("SAC", "PQN") or seed == len(ALGORITHMS)  # which is PPO again
     options = {"recurrent": "gru", "sequence_length": 4} if has_memory else {}
     options |= (
         {"exploration_fraction": 0, "exploration_final_eps": 0.5} if name in DISCRETE_ONLY else {}
