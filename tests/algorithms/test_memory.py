@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import trainer
-from support.envs import Recall
+from support.envs import UNIT, Recall
 from support.runs import held, small, train
+from trainer.algorithms.core.algorithm import Setup
+from trainer.algorithms.core.clock import Clock
+from trainer.envs.spec import EnvSpec
 
 MEMORY = {"recurrent": True, "recurrent_size": 16, "sequence_length": 8}
 
@@ -65,3 +68,11 @@ def test_only_the_critics_train_the_memory(tmp_path):
 def test_what_memory_cannot_go_with_is_refused(options, message, tmp_path):
     with pytest.raises(trainer.ConfigError, match=message):
         train(tmp_path, algorithm=small("SAC", **MEMORY, **options))
+
+
+@pytest.mark.parametrize("kind", [trainer.SAC, trainer.CQL], ids=["online", "offline"])
+def test_a_dataset_is_refused(kind):
+    spec = EnvSpec.of(Recall.observation_space, UNIT)
+    algorithm = kind(Setup(spec, clock=Clock(offline=kind.offline)), hidden_sizes=[4], **MEMORY)
+    with pytest.raises(trainer.ConfigError, match="a dataset holds no memory"):
+        algorithm.make_experience(dataset_rows=100)

@@ -24,8 +24,12 @@ from trainer import (
 )
 
 # The settings of an actor and a critic, which PQN does not have.
-_UNUSED = ["critic_keys", "critic_hidden_sizes", "share_encoder", "normalize_advantage", "ent_coef"]
-_UNUSED += [
+_UNUSED = [
+    "critic_keys",
+    "critic_hidden_sizes",
+    "share_encoder",
+    "normalize_advantage",
+    "ent_coef",
     "vf_coef",
     "log_std_init",
     "rescale_actions",

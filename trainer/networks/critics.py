@@ -63,9 +63,7 @@ class ActorCritic(nn.Module):
         if policy.memory is not None:
             for_critic = torch.cat([for_critic, for_actor], 1)
         if sequences is not None:
-            for_actor = for_actor.index_select(0, sequences.rows)
-            for_critic = for_critic.index_select(0, sequences.rows)
-            mask = None if mask is None else mask.index_select(0, sequences.rows)
+            for_actor, for_critic, mask = map(sequences.wanted, (for_actor, for_critic, mask))
         return policy.decide(for_actor, mask), critic.from_features(for_critic)
 
     def init_orthogonal(self) -> None:

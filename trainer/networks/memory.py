@@ -16,6 +16,10 @@ class Sequences(NamedTuple):
     length: int
     rows: Any  # the rows whose outputs are wanted: an array, or inside `update` a tensor
 
+    def wanted(self, x: Any) -> Any:
+        """Those rows of a tensor. None, as for a missing mask, stays None."""
+        return None if x is None else x.index_select(0, self.rows)
+
 
 class Memory(nn.Module):
     """An LSTM or GRU cell, as `kind` says."""

@@ -80,8 +80,7 @@ class Policy(nn.Module):
         """The head's output: a distribution, an action or action values."""
         recalled, mask = self.recall(self.features(obs), obs, sequences), obs.get(MASK)
         if sequences is not None:
-            recalled = recalled.index_select(0, sequences.rows)
-            mask = None if mask is None else mask.index_select(0, sequences.rows)
+            recalled, mask = sequences.wanted(recalled), sequences.wanted(mask)
         return self.decide(recalled, mask)
 
     def recall(self, features: Tensor, obs: Obs, sequences: Sequences | None = None) -> Tensor:

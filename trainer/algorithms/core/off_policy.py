@@ -81,6 +81,8 @@ class OffPolicy(Algorithm):
 
     def make_experience(self, dataset_rows: int = 0) -> Experience:
         """The replay buffer, with room for a dataset's rows. It also sets `self.replay`."""
+        if dataset_rows and self.policy.memory is not None:
+            self.refuse("is recurrent, and a dataset holds no memory. Leave out train_rl.dataset")
         steps = dataset_rows if self.setup.clock.offline else self._buffer_steps(dataset_rows)
         self.replay = self._make_sampler()
         layout = self.spec.observation_layout() | {"action": self.spec.action_layout()}
@@ -122,8 +124,6 @@ class OffPolicy(Algorithm):
 
     def recurrent_critic_features(self) -> RecurrentFeatures:
         """`critic_features`, joined with the policy's memory, which the critic then trains."""
-        if self.setup.clock.offline:
-            self.refuse("cannot be recurrent offline: a dataset holds no memory")
         features = RecurrentFeatures(self.critic_features(), self.policy)
         self.policy.trains_encoder = self.policy.trains_memory = False
         return features
@@ -156,8 +156,6 @@ class OffPolicy(Algorithm):
                 f"stores '{stored[0]}' with each step, and a dataset has none, so they cannot "
                 "share a buffer. Leave out train_rl.dataset, or the info_keys and extras"
             )
-        if dataset_rows and self.policy.memory is not None:
-            self.refuse("is recurrent, and a dataset holds no memory. Leave out train_rl.dataset")
         if self.buffer_size < self.batch_size or steps < self.train_freq:
             self.refuse(
                 f"needs a buffer_size ({self.buffer_size}) of at least batch_size "
