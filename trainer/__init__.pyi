@@ -14,10 +14,12 @@ from .errors import ConfigError as ConfigError, RunError as RunError
 # Users name it in gin.
 from .algorithms.ppo import PPO as PPO
 from .algorithms.lagrangian_ppo import LagrangianPPO as LagrangianPPO
+from .algorithms.mappo import MAPPO as MAPPO
 from .algorithms.a2c import A2C as A2C, REINFORCE as REINFORCE
 from .algorithms.awr import AWR as AWR
 from .algorithms.dqn import DQN as DQN
 from .algorithms.pqn import PQN as PQN
+from .algorithms.vdn import VDN as VDN
 from .algorithms.td3 import DDPG as DDPG, TD3 as TD3
 from .algorithms.td7 import TD7 as TD7
 from .algorithms.sac import SAC as SAC, REDQ as REDQ, DroQ as DroQ
@@ -52,6 +54,8 @@ from .envs.doom import Doom as Doom
 from .envs.maze import Maze as Maze
 from .envs.offers import Offers as Offers
 from .envs.wrappers import FrameStack as FrameStack, HideEntries as HideEntries
+from .envs.games.seats import Seats as Seats
+from .run.games.self_play import OpponentPool as OpponentPool
 from .run.early_stopping import EarlyStopping as EarlyStopping
 from .config.schedules import linear as linear, exponential as exponential
 

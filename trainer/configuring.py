@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 # What an evaluation cannot do without.
-ENVIRONMENT_SETTINGS = r"train_rl\.(eval_)?(env_\w+|wrappers)"
+ENVIRONMENT_SETTINGS = r"train_rl\.(eval_)?(env_\w+|wrappers|fixed_agents)"
 
 
 def config_of_run(output_dir: str | os.PathLike) -> Path:
@@ -134,9 +134,11 @@ def _with_module_folders(settings: "Settings", folders: list[Path], known: set[s
     modules that were imported before the config was read.
     """
     from trainer.run.environments import evaluation_factory, training_factory
+    from trainer.run.games.fixed_agents import fixed_agents_as_stored
 
-    training_factory(settings)  # These two import what they name.
+    training_factory(settings)  # These import what they name.
     evaluation_factory(settings, 0)
+    fixed_agents_as_stored(settings)
     imported = {name.partition(".")[0] for name in set(sys.modules) - known} - {"trainer"}
     paths = list(settings.import_paths)
     for name in sorted(imported):

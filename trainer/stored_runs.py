@@ -15,11 +15,11 @@ from trainer.configuring import (
     require_written,
     statements_of_run,
 )
-from trainer.deploy.saved_policy import HeadMaker, Maker
 from trainer.deploy.scoring import Score, video_path
-from trainer.deploy.stored_run import evaluate_policy, export_policy, policy_of_run
+from trainer.deploy.stored_run import evaluate_run, export_policy, policy_of_run
 from trainer.run.process_state import ProcessState
 from trainer.run.settings import Settings
+from trainer.run.stored_policy import HeadMaker, Maker
 from trainer.storage.outputs import MODEL_SUFFIXES, output_path
 
 
@@ -55,8 +55,7 @@ def evaluate(
     if episodes is not None:
         settings["eval_episodes"] = episodes
     with _stored_config(output_dir, settings, ENVIRONMENT_SETTINGS) as (resolved, _):
-        policy = policy_of_run(resolved, checkpoint, encoder, head)
-        return evaluate_policy(policy, resolved, video_file)
+        return evaluate_run(resolved, checkpoint, video_file, encoder, head)
 
 
 def export(
@@ -66,6 +65,7 @@ def export(
     checkpoint: str | int = "last",
     encoder: Maker | None = None,
     head: HeadMaker | None = None,
+    agent: str | None = None,
 ) -> Path:
     """Write a stored run's deterministic policy as an ONNX file, as the `export` command does.
 
@@ -77,13 +77,14 @@ def export(
         checkpoint: 'last', 'best' or the number of an epoch.
         encoder: What made the policy's encoder, if config.gin cannot name it.
         head: The same for its head.
+        agent: Whose policy to write, in a run with several agents.
 
     Returns:
         The path of the file.
     """
     path = output_path(to, "to", MODEL_SUFFIXES)
     with _stored_config(output_dir, {}, needs="") as (settings, config):
-        policy = policy_of_run(settings, checkpoint, encoder, head)
+        policy = policy_of_run(settings, checkpoint, encoder, head, agent)
         export_policy(policy, settings, config.unwritten, path)
     return path
 

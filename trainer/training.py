@@ -15,9 +15,11 @@ from trainer.advice.adviser import Adviser
 from trainer.advice.symptoms import measure
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.config.setting_types import Count, checked, convert
+from trainer.deploy.game_scoring import score_teams
 from trainer.deploy.scoring import Score, score_policy, video_path
 from trainer.errors import RunError
 from trainer.run.build import build_run
+from trainer.run.games.game_run import GameRun, policies_of
 from trainer.run.live_run import LiveRun
 from trainer.run.process_modes import TrainersSide
 from trainer.run.run_folder import RunFolder
@@ -105,6 +107,16 @@ class Run:
         return self._run.policy
 
     @property
+    def algorithms(self) -> dict[str, Algorithm]:
+        """With several agents, each team's algorithm. `algorithm` is the first of them."""
+        return self._run.algorithms
+
+    @property
+    def policies(self) -> dict[str, TrainedPolicy]:
+        """With several agents, each learning agent's policy. `policy` is the first of them."""
+        return dict(self._run.policies)
+
+    @property
     def is_finished(self) -> bool:
         """Whether the run has reached its length, or a callback has stopped it."""
         return self._run.is_finished
@@ -154,6 +166,9 @@ class Run:
         file = video_path(video)
         file = file and file.absolute()  # The caller's working folder may not be the run's.
         with self._run.process_state:
+            if isinstance(self._run, GameRun):
+                teams = policies_of(self._run.cycle.teams)
+                return score_teams(teams, settings, accelerator, first_index, file)
             return score_policy(policy, settings, accelerator, first_index, file)
 
     def save(self) -> None:
@@ -196,7 +211,7 @@ class Run:
 
     def _advise(self) -> None:
         run = self._run
-        if run.clock.offline:
+        if run.clock.offline or not run.takes_advice:
             return
         for advice in Adviser(run.advice).consider(measure(run, run.metrics, self._wrappers)):
             self._terminal.advise(advice.text)

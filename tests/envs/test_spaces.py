@@ -22,8 +22,8 @@ import trainer
 from support.envs import UNIT, Spaces, Walk, assert_in_space
 from support.runs import ALGORITHMS, BOX_ONLY, DISCRETE_ONLY, ON_POLICY, metrics, small, train
 from trainer.deploy.onnx_export import to_onnx
-from trainer.deploy.saved_policy import read_policy
 from trainer.envs.spaces import describe, leaves_of, rebuild
+from trainer.run.stored_policy import read_policy
 from trainer.storage.checkpoints import find_checkpoint
 
 OBSERVATIONS = [

@@ -12,10 +12,10 @@ from support.runs import metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.algorithms.core.algorithm import Setup
 from trainer.deploy.onnx_export import to_onnx
-from trainer.deploy.saved_policy import read_policy
 from trainer.envs.spec import EnvSpec
 from trainer.networks.distributions import Categorical, Gaussian, SquashedGaussian, masked
 from trainer.networks.memory import Memory, Sequences
+from trainer.run.stored_policy import read_policy
 from trainer.storage.checkpoints import find_checkpoint
 
 

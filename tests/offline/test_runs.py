@@ -19,9 +19,9 @@ import trainer
 from benchmarks import offline as benchmark
 from support import envs
 from support.runs import ROOT, contents, held, metrics, small, train
-from trainer.deploy.saved_policy import read_policy
 from trainer.experience import storage
 from trainer.experience.ring import Experience
+from trainer.run.stored_policy import read_policy
 from trainer.storage.checkpoints import Checkpoints, find_checkpoint
 
 WALK = {"env_class": envs.Walk}

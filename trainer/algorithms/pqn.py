@@ -67,9 +67,13 @@ class PQN(OnPolicy):
     sequence_length: Count = 16  # steps that gradients flow back through the memory
 
     has_critic: ClassVar[bool] = False
+    unused_settings: ClassVar[list[str]] = _UNUSED
 
     def build(self) -> None:
         self.require_actions(discrete=True)
+        for name in self.unused_settings:
+            if getattr(self, name) != getattr(type(self), name):
+                self.refuse(f"has no actor and no critic, so it takes no {name}", name)
         if not self.hidden_sizes:
             self.refuse("needs a hidden layer, whose normalisation steadies it", "hidden_sizes")
         memory = self.recurrent, self.recurrent_size
@@ -116,8 +120,12 @@ class PQN(OnPolicy):
 
     def loss(self, batch: Samples[Tensor]) -> tuple[Tensor, Metrics]:
         """½ E[(Q(s, a) − G)²], where Gₜ = rₜ + γ (λ Gₜ₊₁ + (1 − λ) maxₐ Q(sₜ₊₁, a))."""
-        values = self.policy(batch.obs, batch.sequences).squeeze(2)
-        is_taken = batch.action[:, None] == torch.arange(values.shape[1], device=values.device)
-        q = (values * is_taken).sum(1)
+        q = self.q_of_actions(batch)
         loss = 0.5 * (q - batch.target).square().mean()
         return loss, {"loss/q": loss, "diagnostics/q": q.mean()}
+
+    def q_of_actions(self, batch: Samples[Tensor]) -> Tensor:
+        """Q(s, a) of the actions that were taken."""
+        values = self.policy(batch.obs, batch.sequences).squeeze(2)
+        is_taken = batch.action[:, None] == torch.arange(values.shape[1], device=values.device)
+        return (values * is_taken).sum(1)

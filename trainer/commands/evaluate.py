@@ -20,10 +20,10 @@ def main(flags: FlagValues) -> None:
         contextlib.redirect_stdout(sys.stderr),
         configured(flags, stored_config(flags), ENVIRONMENT_SETTINGS) as (settings, _),
     ):
-        from trainer.deploy.stored_run import evaluate_policy, policy_of_run
+        from trainer.deploy.stored_run import evaluate_run
 
         if not any("trajectory_dump_dir" in text for text in flags.config):
             # Never the folder that training filled.
             settings = dataclasses.replace(settings, trajectory_dump_dir=flags.trajectory_dump_dir)
-        score = evaluate_policy(policy_of_run(settings, flags.checkpoint), settings, video)
+        score = evaluate_run(settings, flags.checkpoint, video)
         print(json.dumps(score), file=stdout)

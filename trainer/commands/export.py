@@ -11,7 +11,7 @@ def main(flags: FlagValues) -> None:
     with configured(flags, stored_config(flags), needs="") as (settings, config):
         from trainer.deploy.stored_run import export_policy, policy_of_run
 
-        policy = policy_of_run(settings, flags.checkpoint)
+        policy = policy_of_run(settings, flags.checkpoint, agent=flags.agent)
         graph = export_policy(policy, settings, config.unwritten, path).graph
     inputs = ", ".join(value.name for value in graph.input)
     outputs = ", ".join(value.name for value in graph.output)

@@ -129,6 +129,7 @@ FLAGS = (
         ("evaluate", "export"),
         default="last",
     ),
+    Flag("agent", _text, "export: whose policy, in a run with several agents", ("export",)),
     Flag(
         "episodes",
         _number,

@@ -10,6 +10,10 @@ _LATER_OF_RUNS = {
     "train_rl.one_env_per_process": "None",
     "train_rl.autoreset_mode": "None",
     "train_rl.unique_env_indices": "True",
+    "train_rl.teams": "None",
+    "train_rl.fixed_agents": "{}",
+    "train_rl.self_play": "None",
+    "train_rl.eval_fixed_agents": "None",
 }
 _LATER_OF_LEARNERS = {"optimizer_class": "None", "optimizer_kwargs": "None"}
 _LATER_OF_SAC = {"recurrent": "False", "recurrent_size": "64", "sequence_length": "16"}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from trainer.accelerate.capture import Accelerator
 from trainer.envs.spaces import Leaf
-from trainer.envs.spec import MASK
+from trainer.envs.spec import AGENT, MASK
 from trainer.envs.statistics import last_normalizer
 from trainer.errors import RunError
 from trainer.networks.memory import MEMORY
@@ -46,6 +46,10 @@ class _Deployed(nn.Module):
             obs["observation"] = (obs["observation"] - mean) / deviation
         if spec.mask_in_observation:
             obs[MASK] = torch.cat([part != 0 for part in spec.mask_parts(obs)], 1)
+        if spec.team_size > 1:
+            obs[AGENT] = inputs[0].new_full(
+                inputs[0].shape[:1], self.policy.agent_number, dtype=torch.int64
+            )
         state = {MEMORY: obs["state_in"]} if self.policy.memory else {}
         action, state = self.policy.act(obs, state, deterministic=True)
         packed = self.policy.head.packed(action).reshape(-1, spec.action_size)
@@ -137,7 +141,7 @@ def _act(policy: Policy, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         inputs = inputs | {"observation": (inputs["observation"] - mean) / deviation}
     if policy.spec.mask_in_observation:
         inputs = inputs | {MASK: policy.spec.masks_in(inputs)}
-    actions = policy.spec.unpack_leaves(actor(inputs))
+    actions = policy.spec.unpack_leaves(actor(inputs | {AGENT: policy.agent_number}))
     if policy.memory:
         actions.append(actor.state[MEMORY].numpy())
     return actions

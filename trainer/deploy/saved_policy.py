@@ -4,22 +4,17 @@ import functools
 import os
 from collections.abc import Callable
 
-import torch
 from absl import logging
-from torch import nn
 
 from trainer.envs.statistics import of_observations
 from trainer.errors import ConfigError
-from trainer.networks.heads import Head
 from trainer.networks.policy import Policy
 from trainer.run.critics import Critics, build_critics, describe_undescribed_critics
-from trainer.run.process_modes import network_modes
+from trainer.run.stored_policy import HeadMaker, Maker, read_policy
 from trainer.run.trained_policy import TrainedPolicy
 from trainer.storage.archives import DamagedError
 from trainer.storage.checkpoints import Checkpoint, find_checkpoint
-
-Maker = Callable[..., nn.Module]  # a class or function of the user's that makes a module
-HeadMaker = Callable[..., Head]
+from trainer.storage.team_archives import of_agent
 
 
 def load_policy(
@@ -27,6 +22,8 @@ def load_policy(
     checkpoint: str | int = "last",
     encoder: Maker | None = None,
     head: HeadMaker | None = None,
+    *,
+    agent: str | None = None,
 ) -> TrainedPolicy:
     """Load a run's policy, to act with it or to ask it for values and probabilities.
 
@@ -37,8 +34,9 @@ def load_policy(
         checkpoint: 'last', 'best' or the number of an epoch.
         encoder: What made the policy's encoder, if that is one of your own.
         head: What made the policy's head, if that is one of your own.
+        agent: Whose policy it is, in a run with several agents.
     """
-    found = find_checkpoint(output_dir, checkpoint, ("policy",))
+    found = of_agent(find_checkpoint(output_dir, checkpoint, ("policy",)), agent)
     policy = read_policy(found, encoder, head)
     if of_observations(policy.wrapper_statistics):
         logging.warning(
@@ -46,22 +44,6 @@ def load_policy(
             "to give your environment's wrappers the same statistics."
         )
     return TrainedPolicy(policy, _critics_on_demand(found, policy, encoder))
-
-
-@network_modes()
-def read_policy(
-    checkpoint: Checkpoint, encoder: Maker | None = None, head: HeadMaker | None = None
-) -> Policy:
-    saved = checkpoint.read("policy")
-    with torch.random.fork_rng(devices=[]):  # building draws weights, which we then replace
-        policy = Policy.from_description(saved["description"], encoder, head)
-    try:
-        policy.load_state_dict(saved["weights"])
-    except RuntimeError as error:
-        part = "encoder or the head" if saved["description"].get("has_own_head") else "encoder"
-        raise ConfigError(f"The {part} does not fit the saved weights. {error}") from None
-    policy.wrapper_statistics = saved.get("wrapper_statistics", {})
-    return policy.eval().requires_grad_(False)
 
 
 def _critics_on_demand(

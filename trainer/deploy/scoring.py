@@ -15,7 +15,7 @@ from trainer.envs.vector.base import Episode, VecEnv
 from trainer.networks.policy import Policy
 from trainer.run import environments, generators
 from trainer.run.camera import Camera, Video
-from trainer.run.player import Player, prepare_evaluation
+from trainer.run.player import Player, evaluation_actor, prepare_evaluation
 from trainer.run.recording import recorded_once
 from trainer.run.settings import Settings
 from trainer.storage.dashboards import gif
@@ -33,11 +33,17 @@ class Score(TypedDict):
     returns: list[float]  # of each episode
     info: dict[str, float]  # the means of the numbers in each episode's last `info`
     info_total: NotRequired[dict[str, float]]  # with `info_keys`, the means of their sums
+    teams: NotRequired[dict[str, float]]  # with several agents, each team's mean return
 
 
 def video_path(name: str | os.PathLike | None) -> Path | None:
     """The file that a `video` argument names, if any, checked before the work is done."""
     return None if name is None else output_path(name, "video", VIDEO_SUFFIXES)
+
+
+def scoring_seed(settings: Settings) -> int:
+    """The seed of the episodes. It is not that of training's evaluations, which chose `best`."""
+    return derive_seed(settings.seed, EVALUATION_ENVS, 1)
 
 
 def score_policy(
@@ -52,8 +58,7 @@ def score_policy(
         environments.no_environment()
     factory = environments.evaluation_factory(settings, first_index)
     deterministic = settings.eval_deterministic
-    # Not the seeds of the evaluations during training, on which `best` was chosen.
-    seed = derive_seed(settings.seed, EVALUATION_ENVS, 1)
+    seed = scoring_seed(settings)
     with (
         generators.seeded(seed),
         environments.start(settings, factory, settings.eval_env_count, for_evaluation=True) as envs,
@@ -62,8 +67,8 @@ def score_policy(
         _freeze_wrappers(envs, policy)
         policy.spec = environments.spec_for_acting(prepare_evaluation(envs, seed), policy.spec)
         with recorded_once(settings, envs.spec, factory) as record:
-            max_steps = settings.eval_max_steps
-            player = Player(policy, envs, accelerator, deterministic, max_steps, record)
+            actor = evaluation_actor(policy, envs, accelerator, deterministic)
+            player = Player(actor, envs, settings.eval_max_steps, record)
             episodes = player.play(settings.eval_episodes, seed)
     if video:
         with (
@@ -73,8 +78,8 @@ def score_policy(
             recorded = camera.record(
                 policy, accelerator.device, deterministic, derive_seed(seed, 0)
             )
-        write_output(video, _encode(recorded, video.suffix.lower()))
-    return _score_of(episodes)
+        write_video(video, recorded)
+    return score_of(episodes)
 
 
 def _freeze_wrappers(envs: VecEnv, policy: Policy) -> None:
@@ -87,7 +92,7 @@ def _freeze_wrappers(envs: VecEnv, policy: Policy) -> None:
         )
 
 
-def _score_of(episodes: list[Episode]) -> Score:
+def score_of(episodes: list[Episode]) -> Score:
     returns = [episode.reward for episode in episodes]
     info, totals = Means(), Means()
     for episode in episodes:
@@ -105,6 +110,10 @@ def _score_of(episodes: list[Episode]) -> Score:
     if info_total := totals.take():
         score["info_total"] = info_total
     return score
+
+
+def write_video(path: Path, video: Video) -> None:
+    write_output(path, _encode(video, path.suffix.lower()))
 
 
 def _encode(video: Video, suffix: str) -> bytes:

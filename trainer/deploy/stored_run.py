@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import gin
 from absl import logging
 
-from trainer.config import registry
-from trainer.config.setting_types import Reference, convert
+from trainer.deploy.game_scoring import score_teams
 from trainer.deploy.onnx_export import to_onnx
-from trainer.deploy.saved_policy import HeadMaker, Maker, read_policy
 from trainer.deploy.scoring import Score, score_policy
 from trainer.envs.statistics import last_normalizer, of_observations
 from trainer.networks.policy import Policy
 from trainer.run import hardware
+from trainer.run.games.matches import TeamPolicy
 from trainer.run.settings import Settings
+from trainer.run.stored_policy import HeadMaker, Maker, named_makers, read_policy
 from trainer.storage.checkpoints import find_checkpoint
 from trainer.storage.outputs import write_output
+from trainer.storage.team_archives import members_of, of_agent
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -31,25 +31,36 @@ def policy_of_run(
     checkpoint: str | int,
     encoder: Maker | None = None,
     head: HeadMaker | None = None,
+    agent: str | None = None,
 ) -> Policy:
     """The run's policy, with `encoder` and `head`, or else with any that its config names."""
-    algorithm = settings.algorithm_class
-    bound = gin.get_bindings(algorithm) if registry.configurable_of(algorithm) else {}
-    named = encoder or bound.get("encoder") or algorithm.encoder
-    encoder = convert(named, Reference | None, f"{algorithm.__name__}.encoder")
-    named = head or bound.get("head_class") or algorithm.head_class
-    head = convert(named, Reference | None, f"{algorithm.__name__}.head_class")
     found = find_checkpoint(settings.output_dir or "", checkpoint, ("policy",))
-    return read_policy(found, encoder, head)
+    return read_policy(of_agent(found, agent), *named_makers(settings, encoder, head))
 
 
-def evaluate_policy(policy: Policy, settings: Settings, video: Path | None) -> Score:
-    """Move a policy that was just read to the device that the settings give, and score it."""
+def evaluate_run(
+    settings: Settings,
+    checkpoint: str | int,
+    video: Path | None,
+    encoder: Maker | None = None,
+    head: HeadMaker | None = None,
+) -> Score:
+    """Read the run's policies, move them to the device that the settings give, and score them."""
+    found = find_checkpoint(settings.output_dir or "", checkpoint, ("policy",))
+    makers = named_makers(settings, encoder, head)
+    teams = {
+        name: TeamPolicy(agents, read_policy(of_agent(found, agents[0]), *makers))
+        for name, agents in members_of(found).items()
+    }
+    policies = [team.policy for team in teams.values()] or [read_policy(found, *makers)]
     hardware.check_device(settings.device)
-    accelerator = hardware.choose_accelerator(settings, policy.spec)
-    policy.to(accelerator.device)
-    hardware.set_eager_threads(settings, policy)
-    return score_policy(policy, settings, accelerator, settings.n_envs, video)
+    accelerator = hardware.choose_accelerator(settings, policies[0].spec)
+    for policy in policies:
+        policy.to(accelerator.device)
+    hardware.set_eager_threads(settings, policies[0])
+    if teams:
+        return score_teams(teams, settings, accelerator, settings.n_envs, video)
+    return score_policy(policies[0], settings, accelerator, settings.n_envs, video)
 
 
 def export_policy(

@@ -12,9 +12,12 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from trainer.config import registry
-from trainer.config.imports import import_module
+from trainer.config.imports import import_module, name_that_loaded
 from trainer.config.setting_types import Reference, convert
 from trainer.envs import atari_seeding, doom, suites
+from trainer.envs.games.apis import is_game
+from trainer.envs.games.joint import JointEnv
+from trainer.envs.games.registry import RegisteredGame, find_game, registered_games
 from trainer.envs.taps import RawEpisode
 from trainer.errors import ConfigError, suggestion
 
@@ -33,6 +36,10 @@ class EnvFactory:
     modules: tuple[str, ...] = ()  # imported for what they register
     autoreset_mode: str | None = None  # of a vector environment, over what it declares
     one_per_process: bool | None = False  # whether each needs a process; None is to find out
+    title: str | None = None  # its name, where that of `source` says too little
+    # What the `JointEnv` around a PettingZoo environment passes on.
+    with_state: bool = False
+    info_keys: tuple[str, ...] = ()
 
     @classmethod
     def resolve(
@@ -46,24 +53,30 @@ class EnvFactory:
     ) -> "EnvFactory":
         """The factory that `train_rl`'s settings describe. `env_class` wins over `env_name`."""
         modules: tuple[str, ...] = ()
+        kwargs, title = dict(kwargs or {}), None
         if env_class is not None:
             source = convert(env_class, Reference, "train_rl.env_class")
+            title = _module_of_game(source)
         elif env_name:
             source, modules = _registration(env_name)
+            if isinstance(source, RegisteredGame):
+                kwargs, title = source.kwargs | kwargs, env_name
+                source = source.creator
         else:
             raise ConfigError(
                 "No environment is chosen. Pass --config_file=ppo_cartpole.gin, or set "
                 "train_rl.env_name = 'CartPole-v1' or train_rl.env_class."
             )
         layers = [_wrapper(item) for item in wrappers]
-        factory = cls(source, dict(kwargs or {}), layers, index_kwarg, first_index, modules)
+        factory = cls(source, kwargs, layers, index_kwarg, first_index, modules, title=title)
         if not isinstance(source, Registration):
             factory.load()
         return factory
 
     @property
     def name(self) -> str:
-        return getattr(self.source, "id", None) or getattr(self.source, "__name__", "environment")
+        own = getattr(self.source, "id", None) or getattr(self.source, "__name__", "environment")
+        return self.title or own
 
     @property
     def is_registered(self) -> bool:
@@ -140,6 +153,10 @@ class EnvFactory:
             for wrapper, arguments in self.wrappers:
                 env = self._wrapped(env, wrapper, arguments)
             _check_is_environment(env, f"{self.name} in its wrappers" if raw else self.name)
+        if is_game(env):
+            if raw:
+                raw.remove()
+            return JointEnv(env, self.name, self.with_state, self.info_keys), None
         return doom.OwnFolder(env) if doom.is_doom(env) else env, raw
 
     def _wrapped(self, env: Any, wrapper: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -149,6 +166,12 @@ class EnvFactory:
         except (TypeError, AssertionError) as error:
             if "`gymnasium.Env`" in str(error):  # Gymnasium's refusal, which says less than ours
                 _check_is_environment(env, self.name)
+                if is_game(env):
+                    raise ConfigError(
+                        f"{getattr(wrapper, '__name__', wrapper)} is a wrapper for Gymnasium, and "
+                        f"{self.name} is for PettingZoo. SuperSuit has wrappers for that.",
+                        "train_rl.wrappers",
+                    ) from None
             raise
 
 
@@ -159,8 +182,14 @@ def _own_copy(value: Any) -> Any:
         return value
 
 
-def _registration(env_name: str) -> tuple[Registration, tuple[str, ...]]:
-    """Gymnasium's entry for an id, and the modules that were imported to register it."""
+def _module_of_game(source: Any) -> str | None:
+    """The module's name, for a function that is called as all of PettingZoo's makers are."""
+    module, _, name = (name_that_loaded(source) or "").partition(":")
+    return module.rpartition(".")[2] if name in ("env", "raw_env", "parallel_env") else None
+
+
+def _registration(env_name: str) -> tuple[Registration | RegisteredGame, tuple[str, ...]]:
+    """The registry's entry for an id, and the modules that were imported to register it."""
     module, _, name = env_name.rpartition(":")
     if module:
         import_module(module, "train_rl.env_name")
@@ -168,9 +197,9 @@ def _registration(env_name: str) -> tuple[Registration, tuple[str, ...]]:
         module = suites.import_suite_of(name)
     versions = [found for found in gym.registry.values() if found.id.rpartition("-v")[0] == name]
     latest = max(versions, key=lambda found: found.version or 0, default=None)
-    if found := gym.registry.get(name, latest):
+    if found := gym.registry.get(name, latest) or find_game(name):
         return found, (module,) if module else ()
-    hint = suggestion(name, gym.registry)
+    hint = suggestion(name, [*gym.registry, *registered_games(name)])
     if module and hasattr(sys.modules[module], name):
         hint = f" To use the class, write train_rl.env_class = '{env_name}'."
     raise ConfigError(f"There is no environment '{name}'.{hint}", "train_rl.env_name")

@@ -5,6 +5,9 @@ from typing import Any, Protocol
 
 import gymnasium as gym
 
+from trainer.envs.games.apis import is_game
+from trainer.envs.games.joint import JointEnv
+
 
 class Stateful(Protocol):
     """An environment or a wrapper with state that outlives an episode."""
@@ -22,8 +25,8 @@ class Layers(list[Any]):
 
     def __init__(self, env: Any) -> None:
         super().__init__([env])
-        while isinstance(self[-1], gym.Wrapper | gym.vector.VectorWrapper):
-            self.append(self[-1].env)
+        while (inner := _wrapped_by(self[-1])) is not None:
+            self.append(inner)
         # Asked of the class, because a wrapper may forward attributes to what it wraps.
         self.stateful: list[Stateful] = [
             layer for layer in self if hasattr(type(layer), "state_dict")
@@ -45,3 +48,13 @@ class Layers(list[Any]):
     def load_states(self, states: list[Any]) -> None:
         for layer, state in zip(self.stateful, states, strict=False):
             layer.load_state_dict(copy.deepcopy(state))
+
+
+def _wrapped_by(layer: Any) -> Any:
+    """The environment inside a wrapper, or None. PettingZoo's wrappers have no common base."""
+    if isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper):
+        return layer.env
+    if isinstance(layer, JointEnv) or is_game(layer):
+        held = map(getattr(layer, "__dict__", {}).get, ("env", "aec_env"))
+        return next(filter(is_game, held), None)
+    return None

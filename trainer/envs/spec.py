@@ -11,7 +11,9 @@ from trainer.errors import ConfigError
 
 Obs = dict[str, Any]  # arrays or tensors by leaf name, each in its own dtype
 MASK = "action_mask"  # Legal actions travel as one more leaf of the observation.
+AGENT = "agent"  # So does the number of an agent within its team.
 # Keys that a description has only where they apply.
+TEAM = "team"  # for a team's policy: its 'size', 'is_turn_based', and the 'state' that it stores
 MASK_IN_OBSERVATION = "mask_in_observation"  # the mask is read from observation['action_mask']
 AS_FLOATS = "as_floats"  # the bounds of each integer Box that turned out to need floats, by name
 
@@ -49,6 +51,14 @@ class EnvSpec:
         self.choices = [n for leaf in self.actions if leaf.kind == "discrete" for n in leaf.counts]
         self.mask_leaves = [leaf for leaf in self.observations if leaf.path[:1] == (MASK,)]
 
+        team = description.get(TEAM, {})
+        self.is_of_a_team = bool(team)
+        self.team_size: int = team.get("size", 1)
+        self.is_turn_based: bool = team.get("is_turn_based", False)
+        self.states: list[Leaf] = []  # of the whole game, which only a critic may read
+        if state := team.get("state"):
+            self.states = [x for x in leaves_of(rebuild(state), "state") if x.kind != "text"]
+
     @classmethod
     def of(cls, observation_space: Any, action_space: Any, stacked: bool = False) -> "EnvSpec":
         """The spec of these spaces, without masks."""
@@ -57,6 +67,19 @@ class EnvSpec:
         return cls(
             {"observation": observation, "action": action, "masked": False, "stacked": stacked}
         )
+
+    def part(self, key: str, observation: Any, action: Any) -> "EnvSpec":
+        """The spec of `observation[key]` and of a part of the action, given their descriptions."""
+        own = {"observation": observation, "action": action, "masked": False, "stacked": False}
+        spec = EnvSpec(own)
+        names = [leaf.name for leaf in self.observations if leaf.path[0] == key]
+        bounds = self.description.get(AS_FLOATS, {})
+        pairs = zip(spec.observations, names, strict=True)
+        if floats := {leaf.name: bounds[name] for leaf, name in pairs if name in bounds}:
+            own[AS_FLOATS] = floats
+        if spec.has_room_for_mask:
+            own[MASK_IN_OBSERVATION] = True
+        return EnvSpec(own | {"masked": self.masked and bool(spec.choices)})
 
     def with_masks(self, masked: bool) -> "EnvSpec":
         return EnvSpec(self.description | {"masked": masked})
@@ -82,7 +105,9 @@ class EnvSpec:
 
     def observation_layout(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of each leaf of one observation, with the mask if there is one."""
-        layout = {leaf.name: (leaf.shape, leaf.dtype) for leaf in self.observations}
+        layout = {leaf.name: (leaf.shape, leaf.dtype) for leaf in self.observations + self.states}
+        if self.team_size > 1:
+            layout[AGENT] = (), np.dtype(np.int64)
         if self.masked:
             layout[MASK] = (sum(self.choices),), np.dtype(bool)
         return layout

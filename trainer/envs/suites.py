@@ -22,6 +22,8 @@ _STANDARD_PACKAGES = (
     "trainer",
     "gymnasium",
     "minatar",
+    "mpe2",
+    "pettingzoo",
     *(module.partition(".")[0] for module in _REGISTERED_BY.values()),
 )
 _EXTRAS = {
@@ -29,6 +31,8 @@ _EXTRAS = {
     "cv2": "atari",
     "minatar": "minatar",
     "minigrid": "minigrid",
+    "mpe2": "pettingzoo",
+    "pettingzoo": "pettingzoo",
     "pybullet_envs_gymnasium": "pybullet",
     "mujoco": "mujoco",
     "Box2D": "box2d",

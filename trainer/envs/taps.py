@@ -133,17 +133,17 @@ def as_reward(reward: Any) -> float:
 def _with_own_observation(result: Any) -> Any:
     if type(result) is not tuple or not result:
         return result
-    return _with_own_arrays(result[0]), *result[1:]
+    return with_own_arrays(result[0]), *result[1:]
 
 
-def _with_own_arrays(value: Any) -> Any:
+def with_own_arrays(value: Any) -> Any:
     """A nest with copies of its arrays. Any other object in it, such as a simulator's, is kept."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, dict):
         own = copy.copy(value)
-        own.update({key: _with_own_arrays(item) for key, item in value.items()})
+        own.update({key: with_own_arrays(item) for key, item in value.items()})
         return own
     if type(value) in (list, tuple):
-        return type(value)(map(_with_own_arrays, value))
+        return type(value)(map(with_own_arrays, value))
     return value.clone() if hasattr(value, "__torch_function__") else value

@@ -10,8 +10,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from trainer.config.setting_types import Count, checked
-from trainer.envs.spec import Obs
+from trainer.envs.spec import AGENT, Obs
 from trainer.errors import ConfigError
+from trainer.networks.distributions import one_hot
 from trainer.networks.observations import MIN_IMAGE_SIDE, Reader
 from trainer.networks.planes import Planes, has_byte_planes, is_board, is_image, planes_of
 
@@ -225,7 +226,10 @@ BUILT_IN: dict[str, Any] = {
 
 
 class Features(nn.Module):
-    """A reader and an encoder, which together turn raw observations into [batch, size]."""
+    """A reader and an encoder, which together turn raw observations into [batch, size].
+
+    In a team, the agent's number follows the encoder's output, one-hot.
+    """
 
     def __init__(self, reader: Reader, encoder: Callable[[Any], nn.Module] | None) -> None:
         super().__init__()
@@ -241,14 +245,15 @@ class Features(nn.Module):
             )
         self.encoder.eval()
         with torch.no_grad():
-            example = self(reader.example())
+            example = self.encoder(reader(reader.example()))
         if not isinstance(example, Tensor) or example.ndim != 2 or len(example) != 2:
             found = tuple(example.shape) if isinstance(example, Tensor) else type(example).__name__
             raise ConfigError(
                 f"{type(self.encoder).__name__} must return [batch, features]. For a batch of 2 it "
                 f"returned {found}."
             )
-        self.size = example.shape[1]
+        self._numbered = reader.team_size if reader.team_size > 1 else 0
+        self.size = example.shape[1] + self._numbered
 
     @property
     def is_only_flattened(self) -> bool:
@@ -257,4 +262,19 @@ class Features(nn.Module):
         return is_ours and not any(isinstance(x, nn.Conv2d) for x in self.encoder.modules())
 
     def forward(self, obs: Obs) -> Tensor:
-        return self.encoder(self.reader(obs))
+        x = self.encoder(self.reader(obs))
+        return torch.cat([x, one_hot(obs[AGENT], self._numbered)], 1) if self._numbered else x
+
+
+class FeaturesWithState(Features):
+    """A critic's features in a game: those of the agent's own observation, then of the state."""
+
+    def __init__(
+        self, reader: Reader, encoder: Callable[[Any], nn.Module] | None, state: Reader
+    ) -> None:
+        super().__init__(reader, encoder)
+        self.of_state = Features(state, None)
+        self.size += self.of_state.size
+
+    def forward(self, obs: Obs) -> Tensor:
+        return torch.cat([super().forward(obs), self.of_state(obs)], 1)

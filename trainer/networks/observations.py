@@ -44,7 +44,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, spec: EnvSpec, enabled: bool) -> None:
         super().__init__()
-        boxes = [leaf for leaf in spec.observations if leaf.kind == "box" and enabled]
+        boxes = [leaf for leaf in spec.observations + spec.states if leaf.kind == "box" and enabled]
         self.leaves = [leaf for leaf in boxes if image_order(leaf, spec.stacked) is None]
         self._numbers = {leaf.name: number for number, leaf in enumerate(self.leaves)}
         for number, leaf in enumerate(self.leaves):
@@ -107,7 +107,8 @@ class Reader(nn.Module):
 
     That is one tensor, or for a Dict or Tuple a dict of them by dotted path. Images are
     [batch, channel, height, width] in [0, 1], and discrete values are one-hot.
-    `convolves_planes` is the run's convention for the encoder that follows.
+    `convolves_planes` is the run's convention for the encoder that follows. A reader `of_state`
+    reads a game's state in place of the observation.
     """
 
     def __init__(
@@ -116,11 +117,13 @@ class Reader(nn.Module):
         normalizer: Normalizer,
         keys: Sequence[Any] | None,
         convolves_planes: bool = True,
+        of_state: bool = False,
     ) -> None:
         super().__init__()
         self.convolves_planes = convolves_planes
         self.normalizer = normalizer
-        leaves = _chosen(spec.observations, keys)
+        self.team_size = 1 if of_state else spec.team_size
+        leaves = spec.states if of_state else _chosen(spec.observations, keys)
         self.names = [leaf.name for leaf in leaves]
         self.readers = nn.ModuleList(_LeafReader(leaf, spec.stacked) for leaf in leaves)
         self._keys = [name.partition(".")[2] for name in self.names]

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from trainer.envs.spec import MASK, EnvSpec, Obs
 from trainer.envs.statistics import Statistics
 from trainer.errors import ConfigError, suggestion
 from trainer.experience.batches import Batch
+from trainer.experience.storage import Layout
 from trainer.networks import encoders
 from trainer.networks.conventions import ActionUnits, Conventions
 from trainer.networks.heads import HEADS, GaussianHead, Head, State
@@ -29,6 +31,7 @@ class Policy(nn.Module):
     # What normalising wrappers had measured in training. Evaluation's wrappers are frozen at it.
     wrapper_statistics: Statistics = {}  # noqa: RUF012
     not_saved = ("wrapper_statistics",)  # with the algorithm; the environments' state holds them
+    agent_number = 0  # within its team, of the agent for which it was read from a checkpoint
 
     def __init__(
         self,
@@ -126,6 +129,13 @@ class Policy(nn.Module):
         if self.memory is not None:
             state[MEMORY] = self.memory.from_state.weight.new_zeros(n, self.memory.state_size)
         return state
+
+    def stored_layout(self) -> Layout:
+        """The leaves of an observation as the ring stores it, which include any memory."""
+        layout = self.spec.observation_layout()
+        if self.memory is not None:
+            layout[MEMORY] = (self.memory.state_size,), np.dtype(np.float32)
+        return layout
 
     def own_parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that the actor's optimiser trains: not those that a critic does."""

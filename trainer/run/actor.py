@@ -1,6 +1,7 @@
 """A policy acting for a fixed number of environments, through one captured call a step."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.compiler.splitting import Rows
 from trainer.accelerate.generators import DRAWING
-from trainer.envs.spec import MASK, Obs
+from trainer.envs.spec import AGENT, MASK, Obs
 from trainer.envs.vector.stretch import CHOICE, PACKED, STATE
 from trainer.networks.heads import DeterministicHead, Head
 from trainer.networks.memory import MEMORY
@@ -20,6 +21,16 @@ def has_simple_state(head: Head) -> bool:
     kind = type(head)
     begins_at_zero = kind.initial_state in (Head.initial_state, DeterministicHead.initial_state)
     return begins_at_zero and kind.refresh is Head.refresh
+
+
+class Acting(Protocol):
+    """Whatever chooses the actions of several environments, as an `Actor` does."""
+
+    def __call__(self, obs: Obs) -> np.ndarray: ...
+
+    def restart(self, envs: Sequence[int]) -> None: ...
+
+    def refresh(self, step: int) -> None: ...
 
 
 class Actor:
@@ -47,7 +58,7 @@ class Actor:
             array = np.zeros((n, *shape), dtype)
             return array, torch.from_numpy(array).to(accelerator.device)
 
-        needed = [*policy.features.reader.names, MASK]
+        needed = [*policy.features.reader.names, MASK, AGENT]
         layout = policy.spec.observation_layout()
         # The captured functions read only the tensors, so the arrays are kept apart from them.
         self._obs_arrays: Obs = {}

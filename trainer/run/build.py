@@ -7,8 +7,8 @@ order of random draws, and so the run's results.
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from absl import logging
@@ -19,16 +19,15 @@ from trainer.algorithms.core.off_policy import OffPolicy
 from trainer.config.imports import extend_import_path
 from trainer.envs.completion import warn_of_surprises, with_observed_mask
 from trainer.envs.differences import spec_differences
+from trainer.envs.games.layout import is_joint
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.envs.vector.base import VecEnv
 from trainer.errors import ConfigError
 from trainer.experience.ring import Experience
-from trainer.networks.encoders import DefaultEncoder, Features
-from trainer.networks.policy import Policy
-from trainer.run import environments, generators, hardware, sizes
+from trainer.run import environments, generators, hardware
 from trainer.run.actor import has_simple_state
 from trainer.run.agent import Agent
-from trainer.run.bonus import make_bonus
+from trainer.run.agent_building import build_agent
 from trainer.run.callbacks import Callbacks
 from trainer.run.camera import Camera
 from trainer.run.cycle import Cycle, OfflineCycle, OnlineCycle, PipelinedCycle
@@ -39,14 +38,14 @@ from trainer.run.evaluators import (
     VideoEvaluator,
     evaluation_seed,
 )
+from trainer.run.games.build import check_settings, game_cycle, game_evaluators
+from trainer.run.games.game_run import GameRun
 from trainer.run.inherited import conventions_of, inherited_policy
 from trainer.run.init_from import start_from, wrapper_statistics_to_take
 from trainer.run.live_run import LiveRun
-from trainer.run.normalization import Normalization
 from trainer.run.offline import info_keys_of, learns_offline, normalizes_observations
 from trainer.run.overlapped_cycle import OverlappedCycle
-from trainer.run.player import Player, prepare_evaluation
-from trainer.run.process_modes import UsersSide, current_modes, users_side
+from trainer.run.player import Player, evaluation_actor, prepare_evaluation
 from trainer.run.process_state import ProcessState
 from trainer.run.recording import MinariRecorder, Recorder
 from trainer.run.settings import Settings
@@ -54,7 +53,7 @@ from trainer.run.trained_policy import TrainedPolicy
 from trainer.run.training_data import TrainingData
 from trainer.run.watched_metric import check_metric
 from trainer.storage.checkpoints import Checkpoints
-from trainer.system.seeds import NETWORKS, TRAINING_ENVS, derive_seed
+from trainer.system.seeds import TRAINING_ENVS, derive_seed
 from trainer.system.shortages import explaining_shortages
 
 
@@ -83,51 +82,82 @@ def build_run(settings: Settings, output_dir: Path) -> LiveRun:
         trained = environments.stored_spec(output_dir)
         obs = _first_observations(settings, envs, trained) if envs else {}
         spec = envs.spec if envs else _offline_spec(settings, data, eval_envs, trained)
-        warn_of_surprises(spec)
+        check_settings(settings, has_several_agents=is_joint(spec))
 
-        any_envs = envs or eval_envs
-        setup = Setup(
-            spec=spec,
-            n_envs=envs.n_envs if envs else 1,
-            normalize_observations=normalizes_observations(settings),
-            seed=settings.seed,
-            accelerator=hardware.choose_accelerator(settings, spec),
-            folder=output_dir,
-            with_env=any_envs.with_first if any_envs else None,
-            clock=Clock(offline=offline),
-            info_keys=info_keys_of(settings),
-            conventions=conventions_of(settings, inherited),
-        )
-        agent = _build_agent(settings, setup, data)
-        _warn_of_idle_encoders(agent)
-        cycle = (
-            _online_cycle(settings, agent, envs, obs, resources) if envs else OfflineCycle(agent)
-        )
-        resources.callback(cycle.close)
-        evaluators = _episode_evaluators(settings, agent, eval_envs, resources) if eval_envs else []
-        if data and len(data.held_out):
-            assert isinstance(agent.algorithm, OffPolicy)
-            evaluators.append(
-                HeldOutEvaluator(settings, agent.algorithm, agent.experience, data.held_out)
-            )
-
-        if not Checkpoints(output_dir).names():  # A run that resumes has weights of its own.
-            start_from(agent, settings)
-        agent.clock.epoch_size = math.ceil(settings.steps_per_epoch / cycle.size) * cycle.size
-        agent.clock.total_steps = settings.last_step(agent.clock)
-        return LiveRun(
+        start = _Start(settings, output_dir, envs, obs, eval_envs, resources)
+        if is_joint(spec):
+            kind: type[LiveRun] = GameRun
+            cycle, evaluators = _for_several_agents(start)
+        else:
+            kind = LiveRun
+            cycle, evaluators = _for_one_agent(start, spec, data, inherited)
+        run = kind(
             settings=settings,
             output_dir=output_dir,
             process_state=process_state,
-            agent=agent,
-            policy=TrainedPolicy(agent.algorithm.policy, agent.critics),
+            agent=cycle.agent,
+            policy=TrainedPolicy(cycle.agent.algorithm.policy, cycle.agent.critics),
             cycle=cycle,
             evaluators=evaluators,
             eval_envs=eval_envs,
             data=data,
             callbacks=callbacks,
-            resources=resources.pop_all(),
+            resources=resources,
         )
+        run.clock.epoch_size = math.ceil(settings.steps_per_epoch / cycle.size) * cycle.size
+        run.clock.total_steps = settings.last_step(run.clock)
+        run.resources = resources.pop_all()
+        return run
+
+
+class _Start(NamedTuple):
+    """A run's settings and its environments, before anything that learns is built."""
+
+    settings: Settings
+    output_dir: Path
+    envs: VecEnv | None  # None offline
+    obs: Obs
+    eval_envs: VecEnv | None
+    resources: contextlib.ExitStack
+
+
+def _for_one_agent(
+    start: _Start, spec: EnvSpec, data: TrainingData | None, inherited: dict[str, Any] | None
+) -> tuple[Cycle, list[Evaluator]]:
+    settings, output_dir, envs, obs, eval_envs, resources = start
+    warn_of_surprises(spec)
+    any_envs = envs or eval_envs
+    setup = Setup(
+        spec=spec,
+        n_envs=envs.n_envs if envs else 1,
+        normalize_observations=normalizes_observations(settings),
+        seed=settings.seed,
+        accelerator=hardware.choose_accelerator(settings, spec),
+        folder=output_dir,
+        with_env=any_envs.with_first if any_envs else None,
+        clock=Clock(offline=envs is None),
+        info_keys=info_keys_of(settings),
+        conventions=conventions_of(settings, inherited),
+    )
+    agent = build_agent(settings, setup, data)
+    cycle = _online_cycle(settings, agent, envs, obs, resources) if envs else OfflineCycle(agent)
+    resources.callback(cycle.close)
+    evaluators = _episode_evaluators(settings, agent, eval_envs, resources) if eval_envs else []
+    if data and len(data.held_out):
+        assert isinstance(agent.algorithm, OffPolicy)
+        evaluators.append(
+            HeldOutEvaluator(settings, agent.algorithm, agent.experience, data.held_out)
+        )
+    if not Checkpoints(output_dir).names():  # A run that resumes has weights of its own.
+        start_from(agent, settings)
+    return cycle, evaluators
+
+
+def _for_several_agents(start: _Start) -> tuple[Cycle, list[Evaluator]]:
+    settings, output_dir, envs, obs, eval_envs, resources = start
+    assert envs  # An offline run has a dataset, which `check_settings` refuses.
+    cycle = game_cycle(settings, output_dir, envs, obs)
+    return cycle, game_evaluators(settings, cycle, eval_envs, resources) if eval_envs else []
 
 
 def _start_training_envs(settings: Settings, resources: contextlib.ExitStack) -> VecEnv:
@@ -174,66 +204,6 @@ def _offline_spec(
         return _evaluation_spec(settings, envs, trained)
 
 
-def _build_agent(settings: Settings, setup: Setup, data: TrainingData | None) -> Agent:
-    generators.seed(derive_seed(settings.seed, NETWORKS))
-    with _making_networks(setup), contextlib.chdir(users_side().modes["folder"] or "."):
-        algorithm = settings.algorithm(setup)
-    if not isinstance(getattr(algorithm, "policy", None), Policy):
-        algorithm.refuse(
-            "must set `self.policy = self.make_policy(head)` in `build`. A network of your own "
-            "goes in as its `encoder` or its head"
-        )
-    sizes.require_room_for_a_batch(algorithm)
-    experience = data.load(algorithm) if data else algorithm.make_experience()
-    hardware.set_eager_threads(settings, algorithm.policy)
-    normalization = Normalization(algorithm, experience, settings.normalize_rewards)
-    with _making_networks(setup):
-        bonus = make_bonus(settings, algorithm, experience)
-    return Agent(algorithm, experience, normalization, bonus)
-
-
-@contextlib.contextmanager
-def _making_networks(setup: Setup) -> Iterator[None]:
-    """A block that makes networks, maybe the user's, and leaves the process as it found it."""
-    seed = torch.initial_seed()
-    side = UsersSide(current_modes())
-    try:
-        with side, sizes.WeightLimit(setup.accelerator.device):
-            yield
-    finally:
-        if side.modes["dtype"] != torch.float32:
-            raise ConfigError(
-                f"A network sets torch's default dtype to {side.modes['dtype']} as it is made, and "
-                "the trainer works in float32. Give the dtype to the layers that need it."
-            )
-    if torch.initial_seed() != seed:
-        logging.warning(
-            "A network seeds torch as it is made, so its first weights do not follow "
-            "train_rl.seed. All that is drawn later does."
-        )
-        torch.manual_seed(derive_seed(seed, NETWORKS))
-
-
-def _warn_of_idle_encoders(agent: Agent) -> None:
-    """Say so if a convolutional encoder that was asked for convolves nothing."""
-    for learner in agent.learners:
-        found = [part for part in learner.modules() if isinstance(part, Features)]
-        asked_for = [part for part in found if type(part.encoder) is not DefaultEncoder]
-        if not asked_for or not all(part.is_only_flattened for part in asked_for):
-            continue
-        if learner.setup.conventions.convolves_planes:
-            reason = "nothing in it has a height and a width"
-        else:
-            reason = "this run's weights were trained that way. A new run convolves boards too"
-        logging.warning(
-            "%s's encoder %s only flattens the observation, %s: %s.",
-            type(learner).__name__,
-            type(asked_for[0].encoder).__name__,
-            " ".join(str(asked_for[0].reader.space).split()),
-            reason,
-        )
-
-
 def _online_cycle(
     settings: Settings, agent: Agent, envs: VecEnv, obs: Obs, resources: contextlib.ExitStack
 ) -> Cycle:
@@ -269,8 +239,8 @@ def _episode_evaluators(
         found = _evaluation_spec(settings, eval_envs, policy.spec)
         if differences := spec_differences(found, policy.spec):
             raise ConfigError(f"In the evaluation environment, {' and '.join(differences)}.")
-    deterministic, max_steps = settings.eval_deterministic, settings.eval_max_steps
-    player = Player(policy, eval_envs, accelerator, deterministic, max_steps)
+    actor = evaluation_actor(policy, eval_envs, accelerator, settings.eval_deterministic)
+    player = Player(actor, eval_envs, settings.eval_max_steps)
     evaluators: list[Evaluator] = [EpisodeEvaluator(settings, player, policy)]
     if settings.eval_video:
         with generators.seeded(evaluation_seed(settings)):

@@ -9,12 +9,13 @@ import numpy as np
 from trainer.accelerate.capture import Accelerator
 from trainer.envs import suites
 from trainer.envs.factory import EnvFactory
+from trainer.envs.games.layout import is_joint
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.grouped import DummyVecEnv
 from trainer.errors import ConfigError
 from trainer.networks.policy import Policy
 from trainer.run import generators
-from trainer.run.actor import Actor
+from trainer.run.actor import Acting, Actor
 from trainer.run.env_hosting import hosted
 from trainer.run.settings import Settings
 
@@ -44,20 +45,29 @@ class Camera:
             raise
         self._fps = self._envs.call("metadata")[0].get("render_fps") or 30
 
+    @property
+    def spec(self) -> EnvSpec:
+        return self._envs.spec
+
     def record(self, policy: Policy, device: str, deterministic: bool, seed: int) -> Video:
-        """A video of one episode, or of its first `MAX_VIDEO_FRAMES` steps."""
-        frames = []
+        """A video of one episode of a policy."""
         with generators.seeded(seed):
             actor = Actor(policy, 1, Accelerator(False, device=device), deterministic)
             self._envs.load_statistics(policy.wrapper_statistics, frozen=True)
-            obs = self._envs.reset(seed)
-            for number in range(MAX_VIDEO_FRAMES):
+            return self.film(actor, seed)
+
+    def film(self, actor: Acting, seed: int) -> Video:
+        """A video of one episode, or of its first `MAX_VIDEO_FRAMES` frames."""
+        obs = self._envs.reset_for_quotas(seed, [1])  # so that its end is not followed by a reset
+        frames = [self._render()]
+        for number in range(MAX_VIDEO_FRAMES - 1):
+            actor.refresh(number)
+            step = self._envs.step(actor(obs))
+            if not step.episodes or is_joint(self.spec):  # A game's last move is worth seeing.
                 frames.append(self._render())
-                actor.refresh(number)
-                step = self._envs.step(actor(obs))
-                if step.episodes:
-                    break
-                obs = step.obs
+            if step.episodes:
+                break
+            obs = step.obs
         return Video(frames, self._fps)
 
     def close(self) -> None:

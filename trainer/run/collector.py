@@ -39,6 +39,18 @@ def add_episodes(means: Means, prefix: str, episodes: Sequence[Episode]) -> None
             means.add(f"{prefix}/info_total/{key}", value)
 
 
+def warn_of_restarts(restarted: dict[int, str], n_envs: int) -> None:
+    """Say why resuming could not bring these environments back to where they were."""
+    if restarted:
+        logging.warning(
+            "%d of %d environments start new episodes: %s. From here the run differs from an "
+            "uninterrupted one.",
+            len(restarted),
+            n_envs,
+            "; ".join(sorted(set(restarted.values()))),
+        )
+
+
 class Collector:
     """Acts in the environments, a cycle at a time, and stores the steps in an agent's ring."""
 
@@ -197,14 +209,7 @@ class Collector:
         self.first_returns = state.get("first_returns")
         self.actor.load_state(state["policy"])
         self._obs, restarted = self._envs.restore(state["envs"], replay)
-        if restarted:
-            logging.warning(
-                "%d of %d environments start new episodes: %s. From here the run differs from an "
-                "uninterrupted one.",
-                len(restarted),
-                self._envs.n_envs,
-                "; ".join(sorted(set(restarted.values()))),
-            )
+        warn_of_restarts(restarted, self._envs.n_envs)
         self.actor.restart(list(restarted))
         if restarted or not len(self._backlog):  # The environments are where the backlog ends.
             self.position += self._backlog.move_to(self._experience)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.errors import ConfigError
 from trainer.networks.critics import QFunctions, RecurrentFeatures, ValueFunction
-from trainer.networks.encoders import BUILT_IN, Features
+from trainer.networks.encoders import BUILT_IN, Features, FeaturesWithState
 from trainer.networks.observations import Reader
 from trainer.networks.policy import Policy
 from trainer.run.normalization import reward_scale
@@ -116,7 +116,11 @@ def build_critics(
         with torch.random.fork_rng(devices=[]):  # building draws weights, which we then replace
             planes = policy.features.reader.convolves_planes
             reader = Reader(policy.spec, policy.normalizer, network["keys"], planes)
-            features = Features(reader, make_encoder)
+            if policy.spec.states:
+                state = Reader(policy.spec, policy.normalizer, None, planes, of_state=True)
+                features: Features = FeaturesWithState(reader, make_encoder, state)
+            else:
+                features = Features(reader, make_encoder)
             if path in _VALUE_PATHS:
                 critic = critics.value = ValueFunction(features, **network["arguments"])
             else:

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer.envs.spec import Obs
 from trainer.envs.vector.base import VecEnv
+from trainer.experience.ring import Experience
 from trainer.networks.policy import Policy
 from trainer.run.agent import Agent
 from trainer.run.collector import Collector
@@ -69,8 +70,8 @@ class Cycle(abc.ABC):
         self._collect_seconds = self._update_seconds = 0.0
         return timings
 
-    def segments(self, since: int) -> Iterable[dict[str, Any]]:
-        """The rows that collecting has put into the ring since that vector step."""
+    def segments(self, ring: Experience, since: int) -> Iterable[dict[str, Any]]:
+        """The rows that collecting has put into a ring since that vector step."""
         return ()
 
     def state_dict(self) -> dict[str, Any]:
@@ -131,8 +132,8 @@ class OnlineCycle(Cycle):
     def first_returns(self) -> list[float] | None:
         return self.collector.first_returns
 
-    def segments(self, since: int) -> Iterable[dict[str, Any]]:
-        return self.agent.experience.segments(since)
+    def segments(self, ring: Experience, since: int) -> Iterable[dict[str, Any]]:
+        return ring.segments(since)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"collector": self.collector.state_dict()}

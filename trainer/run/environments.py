@@ -46,7 +46,9 @@ def _needs_none(settings: Settings) -> bool:
 def training_factory(settings: Settings) -> EnvFactory:
     if _needs_none(settings):
         return EnvFactory(no_environment)
-    return _factory(settings, settings.env_kwargs, settings.wrappers, first_index=0)
+    factory = _factory(settings, settings.env_kwargs, settings.wrappers, first_index=0)
+    sees_state = getattr(without_arguments(settings.algorithm), "sees_state", False)
+    return dataclasses.replace(factory, with_state=sees_state)
 
 
 def evaluation_factory(settings: Settings, first_index: int) -> EnvFactory:
@@ -77,7 +79,10 @@ def _factory(
     if one_per_process is None and factory.is_standard:
         one_per_process = False
     return dataclasses.replace(
-        factory, autoreset_mode=settings.autoreset_mode, one_per_process=one_per_process
+        factory,
+        autoreset_mode=settings.autoreset_mode,
+        one_per_process=one_per_process,
+        info_keys=info_keys_of(settings),
     )
 
 
@@ -150,12 +155,12 @@ def mention_native_version(settings: Settings) -> None:
 
 
 def stored_spec(output_dir: Path) -> EnvSpec | None:
-    """The spec that the run in a folder was trained with, if there is one."""
+    """The spec that the run in a folder was trained with, if there is one and it has no teams."""
     checkpoints = Checkpoints(output_dir)
     for name in checkpoints.names():
         with contextlib.suppress(DamagedError):  # which resuming reports
             saved = Checkpoint(checkpoints.path / name).read("policy")
-            return EnvSpec(saved["description"]["spec"])
+            return EnvSpec(saved["description"]["spec"]) if "description" in saved else None
     return None
 
 

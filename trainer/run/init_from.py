@@ -18,12 +18,16 @@ from trainer.run import fit
 from trainer.run.agent import Agent
 from trainer.run.settings import Settings
 from trainer.storage.checkpoints import find_checkpoint
+from trainer.storage.team_archives import members_of, of_agent
 
 _SETTING = "train_rl.init_parts"
 
 
-def start_from(agent: Agent, settings: Settings) -> None:
-    """Take any weights and normalisers that the settings name. Optimisers start afresh."""
+def start_from(agent: Agent, settings: Settings, name: str | None = None) -> None:
+    """Take any weights and normalisers that the settings name. Optimisers start afresh.
+
+    A team takes those of the agent that has this `name` in the other run.
+    """
     other_run, parts = settings.init_from, settings.init_parts
     if parts is not None:
         _check_parts(settings)
@@ -32,6 +36,9 @@ def start_from(agent: Agent, settings: Settings) -> None:
     if not other_run:
         return
     checkpoint = find_checkpoint(other_run, "last", ("policy", "training"))
+    if name is None and members_of(checkpoint):
+        raise ConfigError(f"--init_from={other_run} has several agents, and this run has one.")
+    checkpoint = of_agent(checkpoint, name, or_only=True)
     source = _Source(agent, other_run, checkpoint.read("policy"), checkpoint.read("training"))
     if parts is None:
         source.take_everything()

@@ -5,9 +5,11 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from trainer.algorithms.core.algorithm import Algorithm
 from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.learner import Learner
 from trainer.envs.vector.base import VecEnv
 from trainer.errors import ConfigError
 from trainer.run import generators
@@ -49,6 +51,10 @@ class LiveRun:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of the latest epoch
     stopped: bool = False  # by a callback
     advice: dict[str, Any] = dataclasses.field(default_factory=dict)  # its adviser's memory
+    policies: dict[str, TrainedPolicy] = dataclasses.field(
+        default_factory=dict
+    )  # of a game's agents
+    takes_advice: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._note_wrapper_statistics()
@@ -56,6 +62,20 @@ class LiveRun:
     @property
     def clock(self) -> Clock:
         return self.agent.clock
+
+    @property
+    def agents(self) -> Sequence[Agent]:
+        """All that learn: one, or in a game one for each team."""
+        return [self.agent]
+
+    @property
+    def algorithms(self) -> dict[str, Algorithm]:
+        """In a game, each team's."""
+        return {}
+
+    @property
+    def learners(self) -> list[Learner]:
+        return [learner for agent in self.agents for learner in agent.learners]
 
     @property
     def is_finished(self) -> bool:
@@ -74,7 +94,7 @@ class LiveRun:
         due = [one for one in self.evaluators if is_last or (clock.epoch + 1) % one.every == 0]
         report = EpochReport()
         eval_seconds = _measure(due, report, stop.check)
-        report.metrics |= self.agent.means.take() | timings
+        report.metrics |= self._take_means() | timings
         clock.end_epoch()
         self.metrics = report.metrics
 
@@ -99,6 +119,8 @@ class LiveRun:
             settings=self.settings,
             algorithm=self.agent.algorithm,
             policy=self.policy,
+            algorithms=self.algorithms,
+            policies=self.policies,
             envs=self.cycle.envs,
             eval_envs=self.eval_envs,
             ends_an_epoch=ends_an_epoch,
@@ -145,9 +167,10 @@ class LiveRun:
 
     def state_dict(self) -> Archives:
         """All state but the `facts` and the ring's rows, by the archive that it is saved in."""
-        self.agent.require_finite_weights(self.cycle.steps_taken)
+        for agent in self.agents:
+            agent.require_finite_weights(self.cycle.steps_taken)
         self._note_wrapper_statistics()
-        archives = self.agent.state_dict()
+        archives = self._agent_archives()
         archives["training"] |= self.cycle.state_dict() | {
             "eval_envs": self.eval_envs.own_states() if self.eval_envs else [],
             "callbacks": self.callbacks.state_dict(),
@@ -162,9 +185,9 @@ class LiveRun:
         environments may draw random numbers.
         """
         training = archives["training"]
-        self.agent.load_state_dict(archives)
+        self._load_agents(archives)
         for segment in segments:
-            self.agent.experience.load_segment(segment)
+            self.agents[segment["ring"]].experience.load_segment(segment)
         self.callbacks.load_state_dict(training["callbacks"])
         self.cycle.load_state_dict(training)
         self._note_wrapper_statistics()
@@ -172,9 +195,22 @@ class LiveRun:
             self.eval_envs.load_own_states(training["eval_envs"])
         generators.load_state_dict(training["generators"])
 
+    def differs_from(self, archives: Archives) -> bool:
+        """Whether an algorithm is not as it was saved."""
+        return self.agent.differs_from(archives)
+
     def close(self) -> None:
         with self.process_state:
             self.resources.close()
+
+    def _take_means(self) -> dict[str, float]:
+        return self.agent.means.take()
+
+    def _agent_archives(self) -> Archives:
+        return self.agent.state_dict()
+
+    def _load_agents(self, archives: Archives) -> None:
+        self.agent.load_state_dict(archives)
 
     def _note_wrapper_statistics(self) -> None:
         """Tell the policy what the training environments' wrappers have measured by now."""

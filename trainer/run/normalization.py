@@ -53,7 +53,10 @@ class Normalization:
 
     def after_learning(self) -> None:
         if self._observations and self._experience.collected:
-            self._add_observations(self._new_indices())
+            indices = self._new_indices()
+            if self._algorithm.spec.is_of_a_team:  # where a skipped row is an absent agent's
+                indices = indices[~self._experience.column("skipped", indices)]
+            self._add_observations(indices)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.experience.datasets.episodes import EpisodeGatherer, RecordedEpisode
 from trainer.networks.policy import Policy
 from trainer.run import generators
-from trainer.run.actor import Actor
+from trainer.run.actor import Acting, Actor
 from trainer.system.seeds import EVALUATION_ACTIONS, derive_seed
 from trainer.system.signals import StopRequested
 
@@ -23,6 +23,14 @@ def prepare_evaluation(envs: VecEnv, seed: int) -> EnvSpec:
     return envs.spec
 
 
+def evaluation_actor(
+    policy: Policy, envs: VecEnv, accelerator: Accelerator, deterministic: bool
+) -> Actor:
+    """An actor for these environments, whose making moves no random generator."""
+    with generators.seeded(0):
+        return Actor(policy, envs.n_envs, accelerator, deterministic)
+
+
 class Player:
     """Plays episodes with a policy, shared evenly among the environments.
 
@@ -31,18 +39,15 @@ class Player:
 
     def __init__(
         self,
-        policy: Policy,
+        actor: Acting,
         envs: VecEnv,
-        accelerator: Accelerator,
-        deterministic: bool,
         max_steps: int,
         record: Callable[[RecordedEpisode], object] | None = None,
     ) -> None:
+        self.actor = actor
         self.envs = envs
         self._max_steps = max_steps
         self._record = record
-        with generators.seeded(0):
-            self.actor = Actor(policy, envs.n_envs, accelerator, deterministic)
 
     def play(
         self, count: int, seed: int, each_step: Callable[[], object] = lambda: None
@@ -60,6 +65,10 @@ class Player:
                 ):
                     played[episode.env].append(episode)
         return [played[number % n_envs][number // n_envs] for number in range(count)]
+
+    def running_episodes(self) -> list[Episode]:
+        """Each environment's episode, as it counts if it is cut off now."""
+        return self.envs.running_episodes()
 
     @contextlib.contextmanager
     def _undone_if_stopped(self) -> Iterator[None]:
@@ -115,7 +124,7 @@ class Player:
             1,
             self._max_steps,
         )
-        running = self.envs.running_episodes()
+        running = self.running_episodes()
         return [running[env] for env in envs]
 
 

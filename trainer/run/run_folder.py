@@ -58,7 +58,7 @@ class RunFolder:
         self._segments: dict[str, str] = {}  # of the latest checkpoint
         self._saved_name = ""
         self._saved_at = time.monotonic()
-        self._rows_saved_until = 0  # a time of the ring
+        self._rows_saved_until: list[int] = []  # a time of each ring
         self._checkpoint_seconds = 0.0  # since the latest line of metrics
 
     def lock(self) -> None:
@@ -95,7 +95,8 @@ class RunFolder:
                 self._restore(run, checkpoint)
         else:
             run.cycle.recorder.open(None)
-            self._rows_saved_until = run.agent.experience.given  # A dataset is read again.
+            # A dataset is read again.
+            self._rows_saved_until = [agent.experience.given for agent in run.agents]
         if not run.is_finished:
             self._keep_later_logs(has_checkpoint=checkpoint is not None)
             self._config_settings = config.settings
@@ -140,9 +141,7 @@ class RunFolder:
         name = _name_now(run)
         if not is_revision_of(self._saved_name, name):
             self._write_checkpoint(run, name)
-        elif run.agent.differs_from(
-            Checkpoint(self._checkpoints.path / self._saved_name).read_all()
-        ):
+        elif run.differs_from(Checkpoint(self._checkpoints.path / self._saved_name).read_all()):
             self._write_checkpoint(run, next_revision(self._saved_name))
 
     def _resume(self, run: LiveRun, checkpoint: Checkpoint, config: EffectiveConfig) -> None:
@@ -172,7 +171,7 @@ class RunFolder:
         for change in changes:
             logging.info("Changed: %s", change)
         is_stretched = run.clock.total_steps != facts["clock"]["total_steps"]
-        if is_stretched and any(learner.depends_on_length for learner in run.agent.learners):
+        if is_stretched and any(learner.depends_on_length for learner in run.learners):
             logging.warning(
                 "The run's length has changed, so schedules over the whole run stretch."
             )
@@ -217,12 +216,12 @@ class RunFolder:
         if self._log:
             self._log_sizes = self._log.sync()
         archives = run.state_dict()
-        self._segments = self._checkpoints.extend_segments(
-            name,
-            self._segments,
-            run.cycle.segments(since=self._rows_saved_until),
-            run.agent.experience.oldest_needed,
-        )
+        for number, agent in enumerate(run.agents):
+            ring = agent.experience
+            new = run.cycle.segments(ring, since=self._rows_saved_until[number])
+            self._segments = self._checkpoints.extend_segments(
+                name, self._segments, new, ring.oldest_needed, number
+            )
         facts = run.facts() | self._best.facts()
         facts |= {"log_sizes": self._log_sizes, "settings": self._config_settings}
         try:
@@ -238,7 +237,9 @@ class RunFolder:
         self._saved_name = name
         self._saved_at = time.monotonic()
         # The rows of an unfinished cycle are saved again, because a bonus may yet change them.
-        self._rows_saved_until = run.agent.experience.time - run.cycle.position
+        self._rows_saved_until = [
+            agent.experience.time - run.cycle.position for agent in run.agents
+        ]
 
 
 def _name_now(run: LiveRun) -> str:

@@ -26,6 +26,9 @@ class RunView:
     policy: TrainedPolicy
     envs: VecEnv | None  # None offline
     eval_envs: VecEnv | None
+    # With several agents: by team, and by agent. `algorithm` and `policy` are the first of each.
+    algorithms: dict[str, Algorithm] = dataclasses.field(default_factory=dict)
+    policies: dict[str, TrainedPolicy] = dataclasses.field(default_factory=dict)
     ends_an_epoch: bool = False
     stopped: bool = False
 

@@ -48,6 +48,10 @@ class Settings:
     n_envs: Annotated[EnvCount, FIXED] = 8
     seed: Annotated[CountOrZero, FIXED] = 0
 
+    teams: Annotated[dict | None, FIXED] = None
+    fixed_agents: Annotated[dict | None, FIXED] = None
+    self_play: Annotated[Any, FIXED] = None
+
     dataset: str | os.PathLike | None = None  # it may move; a checksum holds its content fixed
     held_out: Annotated[Annotated[float, Range(0, 0.5)] | None, FIXED] = None
     trajectory_dump_dir: str | os.PathLike | None = None
@@ -64,6 +68,7 @@ class Settings:
     n_eval_envs: EnvCount | None = None
     eval_env_kwargs: dict | None = None
     eval_wrappers: Sequence[Any] | None = None
+    eval_fixed_agents: dict | None = None
     eval_deterministic: bool = True
     eval_max_steps: Count = 100_000
     eval_video: bool = False

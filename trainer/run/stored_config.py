@@ -10,6 +10,7 @@ from trainer.config.setting_types import Reference
 from trainer.config.unread_settings import unread_settings
 from trainer.errors import ConfigError
 from trainer.run.environments import training_factory
+from trainer.run.games.fixed_agents import fixed_agents_as_stored
 from trainer.run.offline import normalizes_observations
 from trainer.run.settings import Settings
 
@@ -20,6 +21,7 @@ def effective_config(train_rl: Reference, settings: Settings) -> EffectiveConfig
     arguments = {field.name: getattr(settings, field.name) for field in fields}
     arguments |= _absolute_paths(settings)
     arguments["env_kwargs"] = settings.env_kwargs or {}
+    arguments |= fixed_agents_as_stored(settings)
     arguments["normalize_observations"] = normalizes_observations(settings)
     del arguments["output_dir"]
     if settings.has_only_data:

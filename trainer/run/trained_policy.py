@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.envs.casts import CastWatch
 from trainer.envs.layers import Layers
 from trainer.envs.spaces import nest_like
-from trainer.envs.spec import MASK, Obs
+from trainer.envs.spec import AGENT, MASK, Obs
 from trainer.envs.statistics import Normalizers, of_observations
 from trainer.errors import ConfigError
 from trainer.networks.actions import Enumerated
@@ -35,8 +35,11 @@ class TrainedPolicy:
     undone.
     """
 
-    def __init__(self, policy: Policy, critics: Callable[[], Critics]) -> None:
+    def __init__(
+        self, policy: Policy, critics: Callable[[], Critics], agent_number: int | None = None
+    ) -> None:
         self._policy = policy
+        self._agent_number = policy.agent_number if agent_number is None else agent_number
         self._critics = critics
         self._spec = policy.spec
         self.observation_space = self._spec.observation_space
@@ -194,6 +197,8 @@ class TrainedPolicy:
         """A batch of one for the policy and a critic, with the memory as it stands."""
         names = set(self._policy.features.reader.names)
         if critic is not None:
+            if self._spec.states:
+                raise ConfigError("This critic needs the game's state, not just an observation.")
             names.update(critic.features.reader.names)
         obs = self._inputs([observation], None if mask is None else [mask], names)
         if self._policy.memory is not None:
@@ -206,10 +211,13 @@ class TrainedPolicy:
         if reads_mask:
             names = {*names, *(leaf.name for leaf in spec.mask_leaves)}
         arrays = batch_of(observations, spec, names, self._casts)
+        count = len(next(iter(arrays.values())))
         if reads_mask:
             arrays[MASK] = spec.masks_in(arrays)
         elif masks is not None:
-            arrays[MASK] = masks_of(masks, spec, len(next(iter(arrays.values()))))
+            arrays[MASK] = masks_of(masks, spec, count)
+        if spec.team_size > 1:
+            arrays[AGENT] = np.full(count, self._agent_number)
         return {name: self._tensor(array) for name, array in arrays.items()}
 
     def _state_for(self, count: int) -> State:

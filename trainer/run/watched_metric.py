@@ -16,7 +16,7 @@ _ALWAYS_LOGGED = [
 def check_metric(tag: str, evaluates: bool, setting: str) -> None:
     """Refuse a tag that can never appear. Those of `info`, losses and callbacks are unknown."""
     group, _, name = tag.partition("/")
-    is_of_episodes = group in ("train", "eval") and not name.startswith("info")
+    is_of_episodes = group in ("train", "eval") and not name.startswith(("info", "team/"))
     may_be_a_slip = tag not in _ALWAYS_LOGGED and (is_of_episodes or not name)
     if may_be_a_slip and (meant := nearest(tag, _ALWAYS_LOGGED, 0.7)):
         message = f"{setting}: there is no metric '{tag}'. Did you mean '{meant}'?"

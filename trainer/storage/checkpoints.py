@@ -83,10 +83,12 @@ class Checkpoint:
         return {archive: self.read(archive) for archive in self._archives}
 
     def read_segments(self) -> Iterator[Any]:
+        """Each segment, with the number of its 'ring'."""
         for name, expected in self.segments.items():
             if not _SEGMENT_NAME.fullmatch(name):
                 raise DamagedError(f"'{name}' is not the name of a segment")
-            yield read_archive(self.path.parent / "segments" / name, expected)
+            segment = read_archive(self.path.parent / "segments" / name, expected)
+            yield segment | {"ring": _ring_of(name)}
 
 
 class Checkpoints:
@@ -124,17 +126,25 @@ class Checkpoints:
         return None
 
     def extend_segments(
-        self, name: str, earlier: dict[str, str], new: Iterable[dict[str, Any]], first_needed: int
+        self,
+        name: str,
+        earlier: dict[str, str],
+        new: Iterable[dict[str, Any]],
+        first_needed: int,
+        ring: int = 0,
     ) -> dict[str, str]:
-        """Write the `new` segments of a checkpoint, and return all that it needs, for `save`.
+        """Write a ring's `new` segments of a checkpoint, and return all that it needs, for `save`.
 
-        Each segment says which row is its 'last'. Earlier ones that end before `first_needed` go.
+        Each segment says which row is its 'last'. That ring's earlier ones that end before
+        `first_needed` go. Only a run with several teams has more than one ring.
         """
         segments = {
-            file: written for file, written in earlier.items() if _last_row(file) >= first_needed
+            file: written
+            for file, written in earlier.items()
+            if _ring_of(file) != ring or _last_row(file) >= first_needed
         }
         folder = self.path / "segments"
-        stem = re.sub(r"[^\w-]", "_", name)
+        stem = re.sub(r"[^\w-]", "_", name) + (f"-ring-{ring}" if ring else "")
         for segment in new:
             file = f"{stem}-rows-{segment['last']}.safetensors"
             with self._writing(folder / ".partial"):
@@ -244,6 +254,11 @@ def _name_of_epoch(checkpoints: Checkpoints, epoch: str, folder: str | os.PathLi
     choices = ["last", "best", *(str(int(number)) for number in numbers if number.isdecimal())]
     hint = suggestion("" if epoch.isdecimal() else epoch, choices)  # No number is near another.
     raise ConfigError(f"{folder} has no checkpoint '{epoch}'.{hint}")
+
+
+def _ring_of(segment_file: str) -> int:
+    found = re.search(r"-ring-(\d+)-", segment_file)
+    return int(found[1]) if found else 0
 
 
 def _last_row(segment_file: str) -> int:

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
-
 from trainer.algorithms.core.clock import Clock
 from trainer.algorithms.core.learner import Learner, Metrics, Setup, Sizes
 from trainer.config.setting_types import FIXED, Fraction, Reference, Scheduled, convert
@@ -20,10 +18,9 @@ from trainer.networks.actions import (
     is_enumerable,
 )
 from trainer.networks.conventions import ActionUnits
-from trainer.networks.encoders import Features, has_large_images
+from trainer.networks.encoders import Features, FeaturesWithState, has_large_images
 from trainer.networks.heads import Head
 from trainer.networks.layers import Activation
-from trainer.networks.memory import MEMORY
 from trainer.networks.observations import Reader, image_order
 from trainer.networks.policy import Policy
 
@@ -38,6 +35,7 @@ class Algorithm(Learner):
 
     chosen_by: ClassVar[str] = "train_rl.algorithm"
     has_separable_parts: ClassVar[bool] = True  # whether `init_parts` may take some of its layers
+    sees_state: ClassVar[bool] = False  # whether, in a game, its critic also gets the state
     policy: Policy = dataclasses.field(init=False)  # `build` makes it
 
     setup: Setup = dataclasses.field(kw_only=False)
@@ -163,6 +161,11 @@ class Algorithm(Learner):
         """The critic's encoder: the policy's if they share one, which the critic then trains."""
         planes = self.setup.conventions.convolves_planes
         reader = Reader(self.spec, self.policy.normalizer, self.critic_keys, planes)
+        if self.spec.states:
+            if self.share_encoder:
+                self.refuse("has a critic that sees the state, so it cannot share", "share_encoder")
+            state = Reader(self.spec, self.policy.normalizer, None, planes, of_state=True)
+            return FeaturesWithState(reader, self.encoder, state)
         same_input = reader.names == self.policy.features.reader.names
         shares = self.share_encoder
         if shares is None:
@@ -185,14 +188,11 @@ class Algorithm(Learner):
         `on_disk` is None for an algorithm that has no `storage` setting.
         """
         spec = self.spec
-        layout = spec.observation_layout()
-        if self.policy.memory is not None:
-            layout[MEMORY] = (self.policy.memory.state_size,), np.dtype(np.float32)
         images = [leaf.name for leaf in spec.observations if image_order(leaf, stacked=True)]
         collects = not self.setup.clock.offline
         try:
             return Experience(
-                layout,
+                self.policy.stored_layout(),
                 self.policy.head.packed.layout,
                 self.n_envs,
                 steps,

@@ -78,11 +78,12 @@ class OnPolicy(Algorithm):
     those below are. docs/extending.md says more.
     """
 
-    not_saved: ClassVar[Sequence[str]] = ("_resident",)
+    not_saved: ClassVar[Sequence[str]] = ("_resident", "_stand_ins")
 
     has_critic: ClassVar[bool] = True  # a value function, whose fit to the returns is logged
 
     _resident = None  # the latest samples, and their copy on the GPU
+    _stand_ins = None  # the latest result of `rows_to_train_on` in a team, and its skipped rows
 
     n_steps: Annotated[Count, FIXED] = 2048
     normalize_advantage: bool = True
@@ -146,17 +147,23 @@ class OnPolicy(Algorithm):
             info=rollout.info,
             extras=rollout.extras,
         )
-        rows = np.arange(len(value))
         skipped = rollout.skipped.ravel()
+        real = ~skipped if skipped.any() else slice(None)
+        self._log_fit(value[real], target[real])
+        return samples, self.rows_to_train_on(skipped)
+
+    def rows_to_train_on(self, skipped: np.ndarray) -> np.ndarray:
+        """Each row's own number, but for the `skipped` that of another one, drawn at random."""
+        rows = np.arange(len(skipped))
         if not skipped.any():
-            self._log_fit(value, target)
-            return samples, rows
+            return rows
         real = rows[~skipped]
         if not len(real):
-            return samples, real
+            return real
         rows[skipped] = self.rng.choice(real, skipped.sum())
-        self._log_fit(value[real], target[real])
-        return samples, rows
+        if self.spec.is_of_a_team:
+            self._stand_ins = rows, skipped.nonzero()[0]
+        return rows
 
     def estimates_for_samples(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor]:
         """The `log_prob` and the `value` that `samples` gives these steps."""
@@ -182,6 +189,10 @@ class OnPolicy(Algorithm):
         if length is not None:
             length = max(n for n in range(1, min(length, self.n_steps) + 1) if not self.n_steps % n)
             return self._sequences(samples, rows, size, length)
+        if self._stand_ins and rows is self._stand_ins[0]:
+            # Absent agents can be most of a rollout, so whole batches of stand-ins are left out.
+            skipped = self._stand_ins[1]
+            rows = np.delete(rows, skipped[: len(skipped) // size * size])
         batches = shuffled(rows, size, self.rng, samples.take)
         if type(samples) is Samples and not any(isinstance(x, Tensor) for x in leaves(samples)):
             return batches
@@ -190,7 +201,7 @@ class OnPolicy(Algorithm):
     def _sequences(
         self, samples: Samples, rows: np.ndarray, size: int, length: int
     ) -> Iterator[Samples]:
-        by_time = np.arange(len(rows)).reshape(-1, length, self.n_envs)
+        by_time = np.arange(len(rows)).reshape(self.n_steps // length, length, -1)
         grid = by_time.swapaxes(0, 1).reshape(length, -1)  # [step, sequence]
         sequences, each = np.arange(grid.shape[1]), max(size // length, 1)
         for steps in shuffled(sequences, each, self.rng, lambda chosen: grid[:, chosen].ravel()):

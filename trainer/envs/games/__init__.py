@@ -1,0 +1,1 @@
+"""PettingZoo environments, each made to look like one Gymnasium environment."""
