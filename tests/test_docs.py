@@ -26,6 +26,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rl_trainer
 import trainer
 from support.envs import Costly, Walk
+from support.games import Nim, Shifts
 from support.runs import BOX_ONLY, ROOT, metrics, small, train
 from trainer.commands import flag_table
 from trainer.config import registry
@@ -203,7 +204,9 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
     data = saved(tmp_path / "data.npz", played(Walk(discrete=False)))
     for name in GROUPS["every algorithm"]:
         walk = {"env_class": Walk, "env_kwargs": {"discrete": name not in BOX_ONLY + OFFLINE}}
-        if name in OFFLINE:
+        if name in ("MAPPO", "VDN"):
+            result = own(tmp_path / name, algorithm=small(name), env_class=Shifts)
+        elif name in OFFLINE:
             result = train_offline(tmp_path / name, data, name, **short, **walk)
         else:
             changes = {"policy_delay": 1} if "policy_delay" in PARAMETERS[name] else {}
@@ -218,6 +221,7 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
         bonus = functools.partial(PUBLIC[name], warmup_steps=0, **changes)
         others |= logged(train(tmp_path / name, **short, curiosity=bonus, steps_per_epoch=320))
     others |= logged(own(tmp_path / "costly", env_class=Costly, info_keys=["cost"]))
+    others |= logged(own(tmp_path / "self_play", env_class=Nim, self_play=trainer.OpponentPool))
     schedule = trainer.linear(0.01)
     result = own(
         tmp_path / "optional",
@@ -232,6 +236,7 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
     others |= set(EventAccumulator(str(result.output_dir)).Reload().Tags()["images"])
 
     def general(tag):
+        tag = re.sub(r"/team/\w+/", "/team/<name>/", tag)
         return re.sub(r"(/info(?:_total)?)/.*", r"\1/<key>", tag).replace(
             "learning_rate", "<setting>"
         )
@@ -245,7 +250,7 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
 
 def test_no_tag_is_named_in_the_code_or_the_docs_without_a_row():
     """For tags that only some setting brings out, and for those that a page mentions."""
-    tag = r"(?:train|eval|timing|loss|diagnostics|curiosity)/\w+"
+    tag = r"(?:train|eval|timing|loss|diagnostics|curiosity|self_play)/\w+"
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("trainer/**/*.py"))
     named = re.findall(rf'(?<!startswith\()"({tag})"', source) + re.findall(rf"`'?({tag})'?`", DOCS)
     assert set(named) - set(documented_tags()) == {"eval/mean_reward"}  # Stable-Baselines3's

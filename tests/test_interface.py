@@ -20,7 +20,8 @@ FOR_GIN = """train_rl PPO A2C REINFORCE AWR DQN DDPG TD3 SAC REDQ DroQ TQC BC CQ
 EpisodicCuriosity ICM RND NatureCNN ImpalaCNN Uniform WithoutReplacement Slices Prioritized
 Hindsight SubprocVecEnv ThreadedVecEnv DummyVecEnv RayVecEnv NativeVecEnv Atari BitFlip Doom Maze
 FrameStack HideEntries EarlyStopping linear exponential
-PQN TD7 CrossQ LagrangianPPO LossAdjusted MotionCNN SmallCNN Offers""".split()
+PQN TD7 CrossQ LagrangianPPO LossAdjusted MotionCNN SmallCNN Offers
+MAPPO VDN OpponentPool Seats""".split()
 
 
 def test_these_are_the_public_names():

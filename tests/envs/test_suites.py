@@ -13,6 +13,7 @@ from trainer.envs.factory import EnvFactory
 NEEDS = {"bullet": "pybullet_envs_gymnasium", "pong": "ale_py", "minigrid": "minigrid"}
 NEEDS |= {"lunarlander": "Box2D", "hopper": "mujoco", "cheetah": "mujoco", "walker": "mujoco"}
 NEEDS |= {"vizdoom": "vizdoom", "minatar": "minatar"}
+NEEDS |= {"simple_": "mpe2", "tictactoe": "pettingzoo", "connect_four": "pettingzoo"}
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.gin")))

@@ -16,6 +16,7 @@ import pytest
 import trainer
 from benchmarks import sealed_ray
 from support.envs import Costly
+from support.games import Nim
 from support.runs import metrics, start, survivors, train
 from support.worlds import Belt
 from trainer.envs.factory import EnvFactory
@@ -114,6 +115,14 @@ def test_ray_workers_act_for_themselves(cluster, monkeypatch, tmp_path):
     train(tmp_path / "ray", vec_env_class=backend, **settings)
     train(tmp_path / "dummy", **settings)
     assert stretches[-1] == 16 and metrics(tmp_path / "ray") == metrics(tmp_path / "dummy")
+
+
+def test_ray_vec_env_runs_a_game(cluster, tmp_path):
+    settings = {"env_class": Nim, "eval_every": 0, "n_epochs": 2, "accelerate": False}
+    backend = functools.partial(trainer.RayVecEnv, address=cluster.address, n_workers=1)
+    train(tmp_path / "ray", vec_env_class=backend, **settings)
+    train(tmp_path / "dummy", **settings)
+    assert metrics(tmp_path / "ray") == metrics(tmp_path / "dummy")
 
 
 def test_ray_vec_env_parts_environments_that_share_a_world(cluster):

@@ -25,7 +25,7 @@ def test_on_a_two_node_cluster(tmp_path, monkeypatch):
     result = sealed_ray.run_sealed(
         "-m", "pytest", *options, scenarios, cwd=ROOT, capture_output=True, timeout=800
     )
-    assert result.returncode == 0 and "7 passed" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "8 passed" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.fixture

@@ -28,10 +28,11 @@ RAINBOW = {"double": True, "dueling": True, "noisy": True, "n_quantiles": 5, "re
 def small(name, **settings):
     """The algorithm at a size that trains in a moment."""
     defaults = {"hidden_sizes": [16]}
-    if name in ON_ROLLOUTS:
+    like = {"MAPPO": "PPO", "VDN": "PQN"}.get(name, name)
+    if like in ON_ROLLOUTS:
         defaults |= {"n_steps": 16}
-        defaults |= {"batch_size": 16, "n_epochs": 2} if name.endswith(("PPO", "PQN")) else {}
-        defaults |= {"exploration_fraction": 0.5} if name == "PQN" else {}
+        defaults |= {"batch_size": 16, "n_epochs": 2} if like.endswith(("PPO", "PQN")) else {}
+        defaults |= {"exploration_fraction": 0.5} if like == "PQN" else {}
         defaults |= {"cost_key": "is_success", "cost_limit": 3} if name == "LagrangianPPO" else {}
         defaults |= {
             "AWR": {"batch_size": 16, "critic_steps": 3, "actor_steps": 3, "buffer_size": 80}

@@ -12,6 +12,7 @@ from trainer.storage.archives import check_storable
 
 if TYPE_CHECKING:
     from trainer.accelerate.capture import Captured
+    from trainer.run.agent import Agent
     from trainer.run.live_run import LiveRun
 
 
@@ -38,7 +39,7 @@ def main(flags: FlagValues) -> None:
             if flags.print_graphs:
                 _print_graphs(functions)
             summaries = [("function", function.summary()) for function in functions]
-            described = _describe(run) + _describe_compiling(run) + _describe_acting(run, functions)
+            described = _describe(run, functions)
             for heading, text in described + summaries + [("advice", one) for one in advice]:
                 print(f"# {heading + ':':<14}{text}".replace("\n", f"\n# {'':<14}"))
             checked = "dataset" if settings.has_only_data else "environment"
@@ -67,7 +68,7 @@ def _check_states(run: "LiveRun") -> None:
     states = {
         "environment": envs.own_states() if envs else [],
         "callbacks": run.callbacks.state_dict(),
-        "algorithm": run.agent.algorithm_state.state_dict(),
+        "algorithm": [agent.algorithm_state.state_dict() for agent in run.agents],
     }
     try:
         check_storable(states)
@@ -75,26 +76,39 @@ def _check_states(run: "LiveRun") -> None:
         raise ConfigError(str(error)) from None
 
 
-def _describe(run: "LiveRun") -> list[tuple[str, str]]:
+def _describe(run: "LiveRun", functions: list["Captured"]) -> list[tuple[str, str]]:
     """The lines that sum a run up, each with its heading."""
     from trainer.run.environments import subject_of
+    from trainer.run.games.game_cycle import GameCycle
 
-    algorithm, clock = run.agent.algorithm, run.clock
+    clock = run.clock
     lines = []
     if envs := run.cycle.envs or run.eval_envs:
         text = f"{envs.n_envs} x {subject_of(run.settings)} on {type(envs).__name__}"
         lines.append(("environment", f"{text}, for evaluation" if clock.offline else text))
     if run.data:
         lines.append(("dataset", run.data.summary))
-    spec = algorithm.spec
-    lines.append(("observations", _on_one_line(spec.observation_space)))
+    unit = "gradient steps" if clock.offline else "steps"
+    lines.append(("length", f"{clock.total_steps:,} {unit}, in epochs of {clock.epoch_size:,}"))
+    if not isinstance(run.cycle, GameCycle):
+        lines += _describe_agent(run.agent)
+        return lines + _describe_compiling(run) + _describe_acting(run, functions)
+    for team in run.cycle.teams:
+        lines.append(("team", f"{team.name}: {', '.join(team.agents)}"))
+        lines += _describe_agent(team.agent)
+    return lines
+
+
+def _describe_agent(agent: "Agent") -> list[tuple[str, str]]:
+    algorithm, spec = agent.algorithm, agent.algorithm.spec
+    lines = [("observations", _on_one_line(spec.observation_space))]
+    if spec.states:
+        lines.append(("state", ", ".join(_on_one_line(leaf.space) for leaf in spec.states)))
     actions = _on_one_line(spec.action_space)
     lines.append(("actions", f"{actions}, masked" if spec.masked else actions))
     name, device = type(algorithm).__name__, algorithm.setup.accelerator.device
-    lines.append(("algorithm", f"{name}, {run.agent.weight_count:,} weights on {device}"))
-    unit = "gradient steps" if clock.offline else "steps"
-    lines.append(("length", f"{clock.total_steps:,} {unit}, in epochs of {clock.epoch_size:,}"))
-    for learner in run.agent.learners:
+    lines.append(("algorithm", f"{name}, {agent.weight_count:,} weights on {device}"))
+    for learner in agent.learners:
         updates = learner.setup.clock.gradient_steps
         lines.append(("tried", f"{updates:,} updates of {type(learner).__name__}"))
     return lines

@@ -163,15 +163,15 @@ class EnvFactory:
         """What is not yet an environment may be wrapped, since the wrapper may make it one."""
         try:
             return wrapper(env, **arguments)
-        except (TypeError, AssertionError) as error:
+        except Exception as error:
+            if is_game(env) and inspect.isclass(wrapper) and issubclass(wrapper, gym.Wrapper):
+                raise ConfigError(
+                    f"{wrapper.__name__} is a wrapper for Gymnasium, and {self.name} is for "
+                    "PettingZoo. SuperSuit has wrappers for that.",
+                    "train_rl.wrappers",
+                ) from None
             if "`gymnasium.Env`" in str(error):  # Gymnasium's refusal, which says less than ours
                 _check_is_environment(env, self.name)
-                if is_game(env):
-                    raise ConfigError(
-                        f"{getattr(wrapper, '__name__', wrapper)} is a wrapper for Gymnasium, and "
-                        f"{self.name} is for PettingZoo. SuperSuit has wrappers for that.",
-                        "train_rl.wrappers",
-                    ) from None
             raise
 
 

@@ -1,6 +1,6 @@
 """`init_from`: begin a new run with another's weights, or with some parts of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from absl import logging
@@ -23,10 +23,10 @@ from trainer.storage.team_archives import members_of, of_agent
 _SETTING = "train_rl.init_parts"
 
 
-def start_from(agent: Agent, settings: Settings, name: str | None = None) -> None:
+def start_from(agent: Agent, settings: Settings, team: Sequence[str] = ()) -> None:
     """Take any weights and normalisers that the settings name. Optimisers start afresh.
 
-    A team takes those of the agent that has this `name` in the other run.
+    With several agents, `team` names those that it learns for.
     """
     other_run, parts = settings.init_from, settings.init_parts
     if parts is not None:
@@ -36,9 +36,10 @@ def start_from(agent: Agent, settings: Settings, name: str | None = None) -> Non
     if not other_run:
         return
     checkpoint = find_checkpoint(other_run, "last", ("policy", "training"))
-    if name is None and members_of(checkpoint):
-        raise ConfigError(f"--init_from={other_run} has several agents, and this run has one.")
-    checkpoint = of_agent(checkpoint, name, or_only=True)
+    if (teams := members_of(checkpoint)) and list(team) not in teams.values():
+        lack = f"no team of {', '.join(team)}" if team else "several agents, and this run has one"
+        raise ConfigError(f"--init_from={other_run} has {lack}. Its teams are {teams}.")
+    checkpoint = of_agent(checkpoint, team[0] if teams else None)
     source = _Source(agent, other_run, checkpoint.read("policy"), checkpoint.read("training"))
     if parts is None:
         source.take_everything()

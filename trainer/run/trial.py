@@ -1,6 +1,8 @@
 """A few real cycles of a run that will be thrown away, to see its updates run and compile."""
 
+import collections
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +16,7 @@ from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.run.actor import Actor
 from trainer.run.agent import Agent
 from trainer.run.cycle import Cycle, OnlineCycle
+from trainer.run.games.game_cycle import GameCycle
 from trainer.run.live_run import LiveRun
 from trainer.run.recording import Recorder
 from trainer.system.signals import StopSignal
@@ -39,24 +42,34 @@ def try_out(run: LiveRun, after_real_steps: Callable[[], None] = lambda: None) -
     It writes nothing. The run is of no use for training afterwards. An online run calls
     `after_real_steps` once, at the last moment when all its steps are the environments' own.
     """
-    agent = run.agent
-    for learner in agent.learners:
+    for learner in run.learners:
         _shorten_waits(learner)
     acting = []
     if envs := run.cycle.envs or run.eval_envs:
         obs = envs.reset(run.settings.seed)
         if run.clock.offline:
-            acting.append(_play_a_little(agent, envs, obs))
-    cycle = run.cycle
-    hurried = _HurriedEnvs(cycle.envs, after_real_steps) if cycle.envs else None
-    if hurried:  # A new cycle, which records nothing.
-        cycle = OnlineCycle(agent, hurried, obs, Recorder())
+            acting.append(_play_a_little(run.agent, envs, obs))
+    if isinstance(run.cycle, GameCycle):
+        acting += [team.actor.captured for team in run.cycle.teams]
+        _try_game(run, run.cycle, obs)
+    elif run.cycle.envs:  # A new cycle, which records nothing.
+        hurried = _HurriedEnvs(run.cycle.envs, after_real_steps)
+        cycle = OnlineCycle(run.agent, hurried, obs, Recorder())
         acting.append(cycle.collector.actor.captured)
-    with _hurried_update(agent.algorithm) as update:
-        _run_cycles(agent, cycle, update)
-    if hurried:
+        _run_cycles(run, cycle)
         hurried.end_real_steps()
-    return [*acting, *(one for learner in agent.learners for one in learner.captured)]
+    else:
+        _run_cycles(run, run.cycle)
+    return [*acting, *(one for learner in run.learners for one in learner.captured)]
+
+
+def _try_game(run: LiveRun, cycle: GameCycle, obs: Obs) -> None:
+    real = cycle.envs
+    cycle.envs, cycle.obs = _HurriedGames(real), obs
+    try:
+        _run_cycles(run, cycle)
+    finally:
+        cycle.envs = real
 
 
 def _shorten_waits(learner: Learner) -> None:
@@ -75,15 +88,18 @@ def _play_a_little(agent: Agent, envs: VecEnv, obs: Obs) -> Captured:
     return actor.captured
 
 
-def _run_cycles(agent: Agent, cycle: Cycle, update: "_HurriedUpdate") -> None:
-    steps_each = cycle.size // agent.algorithm.n_envs
+def _run_cycles(run: LiveRun, cycle: Cycle) -> None:
+    steps_each = run.agent.algorithm.cycle_steps if cycle.envs else 1
     stop = StopSignal()  # which is never armed
-    for number in range(1, max(_MOST_CYCLES, _MOST_STEPS // steps_each) + 1):
-        with contextlib.suppress(_OutOfTime):
-            cycle.run(stop)
-        has_stepped = agent.clock.offline or number * steps_each >= _LEAST_STEPS
-        if has_stepped and update.has_run_enough and all(map(_has_learned, agent.bonus.learners)):
-            return
+    with contextlib.ExitStack() as stack:
+        updates = [stack.enter_context(_hurried_update(agent.algorithm)) for agent in run.agents]
+        for number in range(1, max(_MOST_CYCLES, _MOST_STEPS // steps_each) + 1):
+            with contextlib.suppress(_OutOfTime):
+                cycle.run(stop)
+            has_stepped = run.clock.offline or number * steps_each >= _LEAST_STEPS
+            have_run = all(update.has_run_enough for update in updates)
+            if has_stepped and have_run and all(map(_has_learned, run.agent.bonus.learners)):
+                return
 
 
 def _has_learned(bonus: Learner) -> bool:
@@ -183,3 +199,20 @@ class _HurriedEnvs(VecEnv):
 
     def close(self) -> None:
         """The run closes the real ones."""
+
+
+class _HurriedGames(_HurriedEnvs):
+    """Games that repeat their first steps in turn, since a single one may hold only one's move."""
+
+    def __init__(self, envs: VecEnv) -> None:
+        super().__init__(envs, lambda: None)
+        self._first_steps: collections.deque[Step] = collections.deque()
+
+    def step(self, action: np.ndarray) -> Step:
+        if self._repeated:
+            self._first_steps.rotate(-1)
+            return self._first_steps[-1]
+        step = super().step(action)
+        if len(self._first_steps) < _LEAST_STEPS:
+            self._first_steps.append(copy.deepcopy(step))
+        return step

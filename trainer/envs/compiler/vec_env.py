@@ -15,6 +15,7 @@ from trainer.envs.compiler.obstacles import CannotCompile, Obstacle
 from trainer.envs.compiler.program import Program, first_heap_size
 from trainer.envs.compiler.shares import CompiledShare, run_together, thread_shares
 from trainer.envs.factory import EnvFactory
+from trainer.envs.games.joint import JointEnv
 from trainer.envs.info_keys import SETTING
 from trainer.envs.spec import Obs
 from trainer.envs.statistics import Statistics
@@ -47,6 +48,12 @@ class CompiledVecEnv(DummyVecEnv):
         self.schedule = Schedule(n_envs)
         super().__init__(factory, n_envs)
         self._slots = self._group.slots
+        if isinstance(self._slots[0].env, JointEnv):
+            self.close()
+            message = (
+                f"{factory.name} has several agents, so it is not compiled. Use SubprocVecEnv."
+            )
+            raise ConfigError(message, "train_rl.vec_env_class")
 
     def reset(self, seed: int) -> Obs:
         obs = super().reset(seed)

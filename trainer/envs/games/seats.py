@@ -5,12 +5,15 @@ from typing import Any
 
 import gin
 import numpy as np
+from absl import logging
 from gymnasium import spaces
 
 from trainer.config.setting_types import Count, checked
 from trainer.envs.games.apis import GameApi, Report, api_of, is_game
 from trainer.envs.spec import MASK
 from trainer.errors import ConfigError
+
+_EMPTY_MASK = "%s must act, and its mask allows no action. Seats then allows them all."
 
 
 @gin.configurable(module="trainer", denylist=["env"])
@@ -123,6 +126,10 @@ class Seats(GameApi):
             return report
         if isinstance(observation, dict) and MASK in observation:
             info.setdefault(MASK, observation[MASK])
+        if MASK in info and not np.any(info[MASK]):
+            if not (report.terminated or report.truncated):
+                logging.log_first_n(logging.WARNING, _EMPTY_MASK, 1, report.agent)
+            info[MASK] = np.ones_like(info[MASK])
         if self._n_actions:
             own = info.get(MASK, np.ones(self.env.action_space(report.agent).n))
             info[MASK] = np.pad(own, (0, self._n_actions - len(own)))

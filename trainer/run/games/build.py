@@ -71,7 +71,9 @@ def game_evaluators(
     eval_envs.trained_spec = cycle.envs.spec
     with generators.seeded(seed):
         prepare_evaluation(eval_envs, seed)
-    evaluators: list[Evaluator] = [GameEvaluator(settings, eval_envs, teams, accelerator)]
+    scoring = GameEvaluator(settings, eval_envs, teams, accelerator)
+    scoring.try_functions()
+    evaluators: list[Evaluator] = [scoring]
     if settings.eval_video:
         with generators.seeded(seed):
             factory = environments.evaluation_factory(settings, settings.camera_index)
@@ -102,5 +104,5 @@ def _team(
     )
     agent = build_agent(settings, setup, None)
     if not Checkpoints(output_dir).names():  # A run that resumes has weights of its own.
-        start_from(agent, settings, first_agent)
+        start_from(agent, settings, [game.agents[seat] for seat in seats])
     return Team(name, game, seats, agent)

@@ -46,7 +46,7 @@ class GameCycle(Cycle):
         self.size = self.agent.algorithm.cycle_steps * envs.n_envs
         self._opponents = opponents
         self.lineup = Lineup(teams[0].game, [*teams, *fixed, *opponents.controllers], envs.n_envs)
-        self._obs = obs
+        self.obs = obs
         self._restore_envs = restore_envs
         self._position = 0
 
@@ -67,9 +67,9 @@ class GameCycle(Cycle):
         for team in self.teams:
             team.prepare(self.clock)
         self.lineup.refresh(self._position)
-        step = self.envs.step(self.lineup(self._obs))
+        step = self.envs.step(self.lineup(self.obs))
         self._position += 1
-        self._obs = step.obs
+        self.obs = step.obs
 
         self._abandon(step.skipped)
         told = _before_resets(step)
@@ -112,7 +112,7 @@ class GameCycle(Cycle):
         for controller, own in zip(self.lineup.controllers, state["controllers"], strict=True):
             controller.load_state_dict(own)
         self._opponents.load_state_dict(state["opponents"])
-        self._obs, restarted = self.envs.restore(state["envs"], self._restore_envs)
+        self.obs, restarted = self.envs.restore(state["envs"], self._restore_envs)
         warn_of_restarts(restarted, self.envs.n_envs)
         self._abandon(list(restarted))
 

@@ -14,7 +14,7 @@ from trainer.run import generators
 from trainer.run.camera import Camera, Video
 from trainer.run.evaluators import EpochReport, evaluation_seed
 from trainer.run.games.controllers import Controller, Lineup, PolicyController
-from trainer.run.games.fixed_agents import RANDOM, FixedAgents
+from trainer.run.games.fixed_agents import RANDOM, FixedAgents, FunctionController
 from trainer.run.games.results import Learners, add_game_episode
 from trainer.run.games.roster import fixed_seats
 from trainer.run.player import Player
@@ -125,6 +125,18 @@ class GameEvaluator:
         self._envs = envs
         with generators.seeded(0):
             self._matches = matches_in(envs.spec, teams, settings, envs.n_envs, accelerator)
+
+    def try_functions(self) -> None:
+        """Let each fixed agent that is a function move, so that a mistake shows before training."""
+        seed = evaluation_seed(self._settings)
+        for lineup, _ in self._matches:
+            if any(isinstance(one, FunctionController) for one in lineup.controllers):
+                before = self._envs.own_states()
+                with generators.seeded(seed):
+                    obs = self._envs.reset(seed)
+                    for _ in lineup.controllers[0].game.agents:
+                        obs = self._envs.step(lineup(obs)).obs
+                self._envs.load_own_states(before)
 
     def play(
         self, seed: int, each_step: Callable[[], object] = lambda: None
