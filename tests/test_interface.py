@@ -21,7 +21,7 @@ EpisodicCuriosity ICM RND NatureCNN ImpalaCNN Uniform WithoutReplacement Slices 
 Hindsight SubprocVecEnv ThreadedVecEnv DummyVecEnv RayVecEnv NativeVecEnv Atari BitFlip Doom Maze
 FrameStack HideEntries EarlyStopping linear exponential
 PQN TD7 CrossQ LagrangianPPO LossAdjusted MotionCNN SmallCNN Offers
-MAPPO VDN OpponentPool Seats""".split()
+MAPPO VDN OpponentPool Seats WandB MLflow""".split()
 
 
 def test_these_are_the_public_names():

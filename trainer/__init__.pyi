@@ -57,6 +57,7 @@ from .envs.wrappers import FrameStack as FrameStack, HideEntries as HideEntries
 from .envs.games.seats import Seats as Seats
 from .run.games.self_play import OpponentPool as OpponentPool
 from .run.early_stopping import EarlyStopping as EarlyStopping
+from .trackers.callbacks import WandB as WandB, MLflow as MLflow
 from .config.schedules import linear as linear, exponential as exponential
 
 # Users need it to extend the trainer.

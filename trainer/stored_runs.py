@@ -29,6 +29,7 @@ def evaluate(
     *,
     checkpoint: str | int = "last",
     video: str | os.PathLike | None = None,
+    watch: bool = False,
     encoder: Maker | None = None,
     head: HeadMaker | None = None,
     **settings: Any,
@@ -42,6 +43,7 @@ def evaluate(
         episodes: How many to play. The default is the run's `eval_episodes`.
         checkpoint: 'last', 'best' or the number of an epoch.
         video: A .gif or .mp4 file, into which to film one episode.
+        watch: Whether to play the episodes one by one, in the environment's own window.
         encoder: What made the policy's encoder, if config.gin cannot name it.
         head: The same for its head.
         settings: Parameters of `train_rl`, over the run's own, such as `eval_deterministic=False`
@@ -55,7 +57,7 @@ def evaluate(
     if episodes is not None:
         settings["eval_episodes"] = episodes
     with _stored_config(output_dir, settings, ENVIRONMENT_SETTINGS) as (resolved, _):
-        return evaluate_run(resolved, checkpoint, video_file, encoder, head)
+        return evaluate_run(resolved, checkpoint, video_file, encoder, head, watch)
 
 
 def export(
@@ -67,13 +69,13 @@ def export(
     head: HeadMaker | None = None,
     agent: str | None = None,
 ) -> Path:
-    """Write a stored run's deterministic policy as an ONNX file, as the `export` command does.
+    """Write a stored run's deterministic policy as ONNX or as C, as the `export` command does.
 
     It reads the run's config.gin, which can run code. Your own gin bindings are left as they are.
 
     Args:
         output_dir: The run's folder.
-        to: The .onnx file to write.
+        to: The .onnx or .h file to write.
         checkpoint: 'last', 'best' or the number of an epoch.
         encoder: What made the policy's encoder, if config.gin cannot name it.
         head: The same for its head.

@@ -6,7 +6,6 @@ import types
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from torch import nn
 
 import trainer
@@ -15,9 +14,6 @@ from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.checking import MismatchError, checked_run
 from trainer.accelerate.recording import Recording
 from trainer.accelerate.replay import cuda_replay
-from trainer.envs.spec import EnvSpec
-from trainer.run.hardware import choose_accelerator
-from trainer.run.settings import Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -80,10 +76,3 @@ def test_a_run_moves_between_devices(name, tmp_path):
         policy = trainer.load_policy(tmp_path)
         assert policy.act(np.zeros(3, "f")) in policy.action_space
     assert [row["epoch"] for row in metrics(tmp_path)] == [1, 2, 3]
-
-
-@pytest.mark.parametrize(("shape", "device"), [((17,), "cpu"), ((4, 84, 84), "cuda")])
-def test_auto_keeps_small_networks_on_the_cpu(shape, device, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    spec = EnvSpec.of(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
-    assert choose_accelerator(Settings(), spec).device == device

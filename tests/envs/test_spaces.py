@@ -105,7 +105,7 @@ def test_generated_spaces_train_resume_and_export(seed, tmp_path, caplog):
     assert_in_space(policy.act(obs, deterministic=False), action_space)
 
     network = read_policy(find_checkpoint(tmp_path / "whole", "last", ("policy",)))
-    session = onnxruntime.InferenceSession(to_onnx(network, []).SerializeToString())
+    session = onnxruntime.InferenceSession(to_onnx(network, []).data)
     env.reset(seed=0)
     inputs = {
         leaf.name: np.asarray(leaf.pick(obs), leaf.dtype)[None]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torch import nn
 
 import trainer
 from support import games
@@ -106,3 +107,27 @@ def intruding(env, *result):
 def test_a_bad_value_names_its_agent(change, words, tmp_path):
     with pytest.raises(trainer.RunError, match=words):
         train(tmp_path, env_class=breaking(change), accelerate=False)
+
+
+def test_a_mask_that_disappears_is_named(tmp_path):
+    class Forgetful(games.Messengers):
+        def info(self, agent):
+            return {} if self.time else super().info(agent)
+
+    with pytest.raises(trainer.RunError, match="for speaker, info has no 'action_mask'"):
+        train(tmp_path, env_class=Forgetful, accelerate=False)
+
+
+def test_vdn_does_not_add_up_rivals(tmp_path):
+    with pytest.raises(trainer.ConfigError, match="rewards of the two rivals"):
+        train(tmp_path, env_class=games.Gifts, algorithm=small("VDN"), self_play="OpponentPool")
+
+
+def test_a_saved_run_with_its_own_encoder_needs_the_same_here(tmp_path):
+    settings = {"env_class": games.Gifts, "n_epochs": 1, "accelerate": False, "eval_every": 0}
+    train(tmp_path / "a", algorithm=small("PPO", encoder=lambda _: nn.Tanh()), **settings)
+    settings["fixed_agents"] = {"friend_1": tmp_path / "a"}
+    train(tmp_path / "b", algorithm=small("PPO", encoder=lambda _: nn.Tanh()), **settings)
+    for other in (None, lambda _: nn.ReLU()):
+        with pytest.raises(trainer.ConfigError, match="does not have the same"):
+            train(tmp_path / "c", algorithm=small("PPO", encoder=other), **settings)

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium.wrappers.utils import RunningMeanStd
+from pettingzoo.utils import BaseParallelWrapper
 from PIL import Image
 
 import trainer
@@ -208,8 +210,9 @@ def test_a_sweep_and_its_report(cli):
         "train_rl.vec_env_class = @DummyVecEnv\ntrain_rl.accelerate = False\nPPO.n_steps = 16\n"
         "train_rl.best_metric = 'eval/team/player/episode_return'\n"
     )
-    assert cli("sweep", "--config_file=a.gin", "--seeds=0", "--output_dir=s")[0] == 0
-    assert cli("report", "--output_dir=s", "--to=a.csv")[0] == 0
+    swept = cli("sweep", "--config_file=a.gin", "--seeds=0", "--output_dir=s")
+    for status, out, err in (swept, cli("report", "--output_dir=s", "--to=a.csv")):
+        assert status == 0 and "rps_v2, by eval/team/player/episode_return" in out + err
     assert len(Path("a.csv").read_text().splitlines()) == 2
 
 
@@ -221,3 +224,37 @@ def test_a_person_plays_in_the_terminal(tmp_path):
     out = subprocess.check_output(command, input=typed, text=True, env=environment)
     assert "1 2 3\n4 5 6\n7 8 9" in out and "Choose one of 1, 2" in out
     assert out.splitlines()[-1] in ("You win.", "You lose.", "A draw.")
+
+
+def test_attributes_that_share_a_name_with_the_api_are_left_alone(tmp_path):
+    class Namesakes(games.Messengers):
+        def reset(self, seed=None, options=None):
+            self.state = self.last = self.action_masks = {}
+            return super().reset(seed)
+
+    assert train(
+        tmp_path, env_class=Namesakes, algorithm=small("MAPPO"), accelerate=False, n_epochs=1
+    )
+
+
+class Counting(BaseParallelWrapper):
+    """Keeps statistics as a normalising wrapper does, and tells each agent their count."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.obs_rms, self.update_running_mean = RunningMeanStd(shape=(1,)), True
+
+    def step(self, actions):
+        *result, infos = self.env.step(actions)
+        if self.update_running_mean:
+            self.obs_rms.update(np.ones((1, 1)))
+        return *result, {agent: {"count": self.obs_rms.count} for agent in infos}
+
+
+def test_a_wrappers_statistics_reach_evaluation_frozen(tmp_path):
+    result = train(
+        tmp_path, env_class=games.Gifts, wrappers=[Counting], accelerate=False, n_epochs=1
+    )
+    assert result.metrics["eval/info/count"] >= 32
+    scored = trainer.evaluate(tmp_path, 3, wrappers=[Counting])
+    assert scored["info"]["count"] == pytest.approx(result.metrics["eval/info/count"])

@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import trainer
 from support import games
@@ -140,3 +141,48 @@ def test_memory_moves_only_with_an_agents_own_turns(tmp_path):
             batch.next_obs["memory"][row], abs=1e-6
         )
     assert own.sum() > 8
+
+
+class Uneven(games.Nim):
+    """A long game, in which the first player moves twice for each move of the second."""
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.moves = 0
+
+    def step(self, action):
+        self.moves += 1
+        self.stones = 2 + (self.stones + int(action) + self.moves) % 5
+        self.agent_selection = self.agents[self.moves % 3 == 0]
+
+
+def test_memory_is_trained_as_it_acted_when_an_agent_falls_behind(tmp_path):
+    errors, cuts = [], []
+
+    class Watching(trainer.PPO):
+        def learn(self, experience, clock):
+            cuts.append(experience.latest(self.n_steps).truncated.sum())
+            return super().learn(experience, clock)
+
+        def loss(self, batch):
+            errors.append((self.network(batch.obs, batch.sequences)[1] - batch.value).abs().max())
+            return super().loss(batch)
+
+    settings = {"n_steps": 64, "sequence_length": 32, "batch_size": 32, "n_epochs": 1}
+    algorithm = functools.partial(Watching, recurrent=True, learning_rate=0, **settings)
+    settings = {"n_envs": 1, "n_epochs": 2, "eval_every": 0, "accelerate": False}
+    train(tmp_path, env_class=Uneven, algorithm=algorithm, **settings)
+    assert sum(cuts) and max(errors) < 1e-5
+
+
+def test_floats_in_a_box_of_integers_reach_the_policy_for_agents_that_join_late(tmp_path):
+    class Fractions(games.Shifts):
+        def observation_space(self, agent):
+            return Box(-1, 1, (1,), np.int8)
+
+        def observe(self, agent):
+            return super().observe(agent) / 2
+
+    (batch, _), *_ = rollouts_of(tmp_path, "MAPPO", env_class=Fractions, n_epochs=1)[0]
+    assert set(np.abs(batch.obs["observation"]).ravel()) == {0.5}
+    assert set(np.abs(batch.obs["state.2"]).ravel()) == {0, 0.5}

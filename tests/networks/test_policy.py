@@ -1,5 +1,6 @@
 import gymnasium as gym
 import numpy as np
+import onnx
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -133,7 +134,7 @@ def test_image_policies_train_load_and_export(name, encoder, shape, tmp_path):
     )
     policy = read_policy(find_checkpoint(tmp_path, "last", ("policy",)))
     assert sum(p.numel() for p in policy.parameters()) < 10**7
-    assert [x.name for x in to_onnx(policy, []).graph.input] == [
+    assert [x.name for x in onnx.load_from_string(to_onnx(policy, []).data).graph.input] == [
         "observation.camera",
         "observation.gear",
     ]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.accelerate.compiler.splitting import Rows
+from trainer.accelerate.devices import to_device
 from trainer.accelerate.nests import leaves, map_nest
 
 _SEQUENCES = (tuple, list)
@@ -49,7 +50,7 @@ def as_tensors(nest: Any, device: str) -> Any:
         if isinstance(leaf, float):
             return torch.tensor(leaf, dtype=torch.float32, device=device)
         if isinstance(leaf, np.ndarray):
-            return torch.from_numpy(np.array(leaf, order="C")).to(device)
+            return to_device(np.array(leaf, order="C"), device)
         if isinstance(leaf, Tensor):
             return leaf.detach().to(device, copy=True).contiguous()
         return leaf

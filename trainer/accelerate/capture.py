@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from absl import logging
 
+from trainer.accelerate import torch_internals
 from trainer.accelerate.arguments import as_tensors, on_host, split
 from trainer.accelerate.checking import MismatchError
 from trainer.accelerate.compiler.splitting import Rows
@@ -68,6 +70,8 @@ class Captured:
         self._alternating: set[str] = set()  # places whose old objects have come back
         if accelerator.enabled and not accelerator.device.startswith(("cpu", "cuda")):
             self._stop_replaying(f"replay serves the CPU and CUDA, not {accelerator.device}")
+        elif accelerator.enabled and torch_internals.missing:
+            self._stop_replaying(f"torch {torch.__version__} lacks {torch_internals.missing[0]}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_eager or (Observer.current and self._is_nested()):

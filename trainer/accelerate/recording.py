@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.accelerate import generators
+from trainer.accelerate import generators, torch_internals
 from trainer.accelerate.heap import HeapTrimmer
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.observer import Observer, user_line
@@ -93,11 +92,11 @@ class Recording:
 
     def rewind(self) -> None:
         """Put tensors and the generator back as the run found them."""
+        # Every copy is made first, so that running out of memory leaves the run's effects whole.
+        left = {number: self.memory[number].clone() for number in self.saved.keys() | self.kept}
         for number, other_side in self.saved.items():
-            self.saved[number] = self.memory[number].clone()
             self.memory[number].copy_(other_side)
-        for number in self.kept:
-            self.saved[number] = self.memory[number].clone()
+        self.saved.update(left)
         generators.set_state(self.generator_before, self.device)
 
     def redo(self) -> None:
@@ -152,7 +151,11 @@ class Recording:
     ) -> Tensor:
         """Equal scalars of one origin share their memory, so that equal work is done once."""
         number = len(self.memory)
-        with self._observer.paused(), torch.inference_mode(False), torch._C._DisableFuncTorch():
+        with (
+            self._observer.paused(),
+            torch.inference_mode(False),
+            torch_internals.DisableFuncTorch(),
+        ):
             tensor = torch.tensor(value, dtype=dtype, device=self.device)
             key = origin, dtype, variable or repr(value)
             self.memory.append(self._equal_scalars.setdefault(key, tensor.view(1)))
@@ -244,7 +247,7 @@ def storages_in(nest: Any) -> set[int]:
     return {leaf.storage for leaf in leaves(nest) if isinstance(leaf, View)}
 
 
-class _AtenCalls(TorchDispatchMode):
+class _AtenCalls(torch_internals.TorchDispatchMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
@@ -255,7 +258,7 @@ class _AtenCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         observer = self._recording._observer
-        with torch._C.DisableTorchFunction():
+        with torch_internals.DisableTorchFunction():
             if observer.is_on:
                 return self._recording._run(func, args, kwargs or {})
             return func(*args, **(kwargs or {}))

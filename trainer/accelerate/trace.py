@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.accelerate import torch_internals
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.observer import Observer, TrialEnded
 from trainer.accelerate.optimizers import OptimizerSteps
@@ -26,7 +27,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _MODES = {
     "torch's gradient mode": torch.is_grad_enabled,
     "torch's default dtype": torch.get_default_dtype,
-    "torch's autocast": torch._C._is_any_autocast_enabled,
+    "torch's autocast": torch_internals.is_any_autocast_enabled,
 }
 
 

@@ -1,5 +1,7 @@
 """Value decomposition networks (Sunehag et al., 2018), trained as PQN is (Gallici et al., 2025)."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,6 +18,8 @@ class VDN(PQN):
 
     Choose it with `train_rl.algorithm = @VDN`. Its settings are PQN's, bound as `VDN.n_steps`.
     """
+
+    shares_rewards: ClassVar[bool] = True
 
     def build(self) -> None:
         if not self.spec.is_of_a_team:

@@ -25,5 +25,5 @@ def main(flags: FlagValues) -> None:
         if not any("trajectory_dump_dir" in text for text in flags.config):
             # Never the folder that training filled.
             settings = dataclasses.replace(settings, trajectory_dump_dir=flags.trajectory_dump_dir)
-        score = evaluate_run(settings, flags.checkpoint, video)
+        score = evaluate_run(settings, flags.checkpoint, video, watch=flags.watch)
         print(json.dumps(score), file=stdout)

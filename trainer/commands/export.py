@@ -1,4 +1,4 @@
-"""`export`: a run's policy as an ONNX file that runs without this package."""
+"""`export`: a run's policy as an ONNX file or a C header, which runs without this package."""
 
 from absl.flags import FlagValues
 
@@ -12,7 +12,6 @@ def main(flags: FlagValues) -> None:
         from trainer.deploy.stored_run import export_policy, policy_of_run
 
         policy = policy_of_run(settings, flags.checkpoint, agent=flags.agent)
-        graph = export_policy(policy, settings, config.unwritten, path).graph
-    inputs = ", ".join(value.name for value in graph.input)
-    outputs = ", ".join(value.name for value in graph.output)
-    print(f"Wrote {path}, checked against the policy. Inputs: {inputs}. Outputs: {outputs}.")
+        exported = export_policy(policy, settings, config.unwritten, path)
+    checked = ", checked against the policy" if exported.is_checked else ""
+    print(f"Wrote {path}{checked}. {exported.how_to_call}")

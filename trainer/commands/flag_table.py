@@ -139,9 +139,12 @@ FLAGS = (
     ),
     Flag("video", _text, "evaluate: film one episode into a .gif or .mp4 file", ("evaluate",)),
     Flag(
+        "watch", _switch, "evaluate: play in the environment's window", ("evaluate",), default=False
+    ),
+    Flag(
         "to",
         _text,
-        "export: the .onnx file to write; report: .html, .png or .csv",
+        "export: the .onnx or .h file to write; report: .html, .png or .csv",
         ("export", "report"),
     ),
     Flag(

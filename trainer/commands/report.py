@@ -4,7 +4,7 @@ from absl import logging
 from absl.flags import FlagValues
 
 from trainer.errors import ConfigError
-from trainer.experiments.report import page, picture, table
+from trainer.experiments.report import page, picture, ranking, table
 from trainer.experiments.report.comparison import compare
 from trainer.storage.outputs import output_path, write_output
 
@@ -23,4 +23,5 @@ def main(flags: FlagValues, *folders: str) -> None:
     if (more := len(comparison.notes) - _MAX_NOTES) > 0:
         logging.warning("There are %d more such notes, which an .html report lists.", more)
     sizes = [len(group.runs) for task in comparison.tasks for group in task.groups]
+    print(ranking.render(comparison), end="\n\n")
     print(f"Wrote {path}. Runs: {sum(sizes):,}. Groups: {len(sizes):,}.")

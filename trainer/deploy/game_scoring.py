@@ -11,7 +11,7 @@ from trainer.run import environments, generators
 from trainer.run.camera import Camera
 from trainer.run.games.build import check_settings
 from trainer.run.games.matches import GameEvaluator, GameFilmer, TeamPolicy
-from trainer.run.games.results import of_learners, of_seats
+from trainer.run.games.results import of_learners, team_returns
 from trainer.run.player import prepare_evaluation
 from trainer.run.settings import Settings
 from trainer.storage.metrics import Means
@@ -48,9 +48,8 @@ def score_teams(
         raise ConfigError("No trained agent took part in any episode. Play more episodes.")
     by_team = Means()
     for episode, learners in played:
-        for name, seats in learners.items():
-            if own := of_seats(episode, seats):
-                by_team.add(name, own.reward)
+        for name, reward in team_returns(episode, learners).items():
+            by_team.add(name, reward)
     score = score_of(episodes)
     score["teams"] = by_team.take()
     return score

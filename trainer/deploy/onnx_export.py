@@ -3,98 +3,39 @@
 import contextlib
 import json
 import logging
-import math
 import os
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
-from trainer.accelerate.capture import Accelerator
-from trainer.envs.spaces import Leaf
-from trainer.envs.spec import AGENT, MASK
-from trainer.envs.statistics import last_normalizer
-from trainer.errors import RunError
-from trainer.networks.memory import MEMORY
+from trainer.deploy.deployed import (
+    STATE_OUT,
+    Deployed,
+    Exported,
+    expected_outputs,
+    random_inputs,
+    require_same,
+    statistics_not_included,
+)
 from trainer.networks.policy import Policy
-from trainer.run.actor import Actor
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 _TRIAL_ROWS = (1, 64)
-_TIE_SHARE = 0.04  # of discrete actions that rounding may flip, where options are about as good
 
 
-class _Deployed(nn.Module):
-    """A policy whose inputs and outputs are plain tensors, as an ONNX model's are."""
-
-    def __init__(self, policy: Policy, input_names: list[str]) -> None:
-        super().__init__()
-        self.policy = policy
-        self._input_names = input_names
-        self._normalizing = _normalizing(policy)
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        spec = self.policy.spec
-        obs = dict(zip(self._input_names, inputs, strict=True))
-        if self._normalizing:
-            mean, deviation = map(torch.tensor, self._normalizing)
-            obs["observation"] = (obs["observation"] - mean) / deviation
-        if spec.mask_in_observation:
-            obs[MASK] = torch.cat([part != 0 for part in spec.mask_parts(obs)], 1)
-        if spec.team_size > 1:
-            obs[AGENT] = inputs[0].new_full(
-                inputs[0].shape[:1], self.policy.agent_number, dtype=torch.int64
-            )
-        state = {MEMORY: obs["state_in"]} if self.policy.memory else {}
-        action, state = self.policy.act(obs, state, deterministic=True)
-        packed = self.policy.head.packed(action).reshape(-1, spec.action_size)
-        parts = packed.split([leaf.size for leaf in spec.actions], 1)
-        outputs = list(map(_into_space, parts, spec.actions))
-        if self.policy.memory:
-            outputs.append(state[MEMORY])
-        return tuple(outputs)
-
-
-def _normalizing(policy: Policy) -> tuple[np.ndarray, np.ndarray] | None:
-    """The mean and deviation of the `NormalizeObservation` that the model takes in, if any."""
-    if (entry := last_normalizer(policy.wrapper_statistics)) is None:
-        return None
-    deviation = np.sqrt(entry["var"] + entry["epsilon"])
-    return np.asarray(entry["mean"], np.float32), np.asarray(deviation, np.float32)
-
-
-def _statistics_not_included(policy: Policy) -> str:
-    """As JSON, what the wrappers that the model leaves out had measured."""
-    statistics = policy.wrapper_statistics
-    left_out = {name: entry for name, entry in statistics.items() if not entry.get("is_last")}
-    return json.dumps(left_out, default=lambda value: np.asarray(value).tolist())
-
-
-def _into_space(part: Tensor, leaf: Leaf) -> Tensor:
-    """One leaf of the action, inside its space: `EnvSpec.unpack_leaves` for tensors."""
-    dtype = torch.from_numpy(np.zeros(0, leaf.dtype)).dtype
-    if leaf.kind == "discrete":
-        part = part.long() + torch.tensor(leaf.low.astype(np.int64).ravel())
-    elif dtype != part.dtype:
-        low, high = (torch.tensor(x.astype(np.float64).ravel()) for x in (leaf.low, leaf.high))
-        part = (part if dtype.is_floating_point else part.round()).double().clamp(low, high)
-    return part.to(dtype).reshape(-1, *leaf.shape)
-
-
-def to_onnx(policy: Policy, wrappers: list[str]) -> "ModelProto":
+def to_onnx(policy: Policy, wrappers: list[str]) -> Exported:
     """The policy as an ONNX model that has been run and compared with it."""
-    example = _random_inputs(policy, 2)
+    example = random_inputs(policy, 2)
     outputs = [leaf.name for leaf in policy.spec.actions]
     if policy.memory:
-        outputs.append("state_out")
+        outputs.append(STATE_OUT)
     with _quiet():
         program = torch.onnx.export(
-            _Deployed(policy, list(example)).eval(),
+            Deployed(policy, list(example)).eval(),
             tuple(map(torch.from_numpy, example.values())),
             input_names=list(example),
             output_names=outputs,
@@ -107,12 +48,13 @@ def to_onnx(policy: Policy, wrappers: list[str]) -> "ModelProto":
         del node.metadata_props[:]
     model.metadata_props.add(key="wrappers_not_included", value=json.dumps(wrappers))
     if policy.wrapper_statistics:
-        model.metadata_props.add(key="wrapper_statistics", value=_statistics_not_included(policy))
-    _require_same_actions(model, policy, outputs)
-    return model
+        model.metadata_props.add(key="wrapper_statistics", value=statistics_not_included(policy))
+    _require_same_actions(model, policy)
+    names = f"Inputs: {', '.join(example)}. Outputs: {', '.join(outputs)}."
+    return Exported(model.SerializeToString(), is_checked=True, how_to_call=names)
 
 
-def _require_same_actions(model: "ModelProto", policy: Policy, outputs: list[str]) -> None:
+def _require_same_actions(model: "ModelProto", policy: Policy) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reads the switch on import
     import onnxruntime
 
@@ -120,65 +62,10 @@ def _require_same_actions(model: "ModelProto", policy: Policy, outputs: list[str
         model.SerializeToString(), providers=["CPUExecutionProvider"]
     )
     for rows in _TRIAL_ROWS:
-        inputs = _random_inputs(policy, rows)
-        results = zip(outputs, runtime.run(None, inputs), _act(policy, inputs), strict=True)
-        for name, got, expected in results:
-            wrong_share = np.mean(~np.isclose(got, expected, rtol=1e-3, atol=1e-4))
-            allowed_share = 0.0 if got.dtype.kind == "f" else _TIE_SHARE
-            if got.dtype != expected.dtype or wrong_share > allowed_share:
-                raise RunError(
-                    f"The ONNX model's '{name}' differs from the policy's. Nothing was written."
-                )
-
-
-def _act(policy: Policy, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """What the model should give, computed by the code that evaluation uses."""
-    actor = Actor(policy, len(next(iter(inputs.values()))), Accelerator(False), deterministic=True)
-    if policy.memory:
-        actor.load_state({MEMORY: torch.from_numpy(inputs["state_in"])})
-    if normalizing := _normalizing(policy):
-        mean, deviation = normalizing
-        inputs = inputs | {"observation": (inputs["observation"] - mean) / deviation}
-    if policy.spec.mask_in_observation:
-        inputs = inputs | {MASK: policy.spec.masks_in(inputs)}
-    actions = policy.spec.unpack_leaves(actor(inputs | {AGENT: policy.agent_number}))
-    if policy.memory:
-        actions.append(actor.state[MEMORY].numpy())
-    return actions
-
-
-def _random_inputs(policy: Policy, rows: int) -> dict[str, np.ndarray]:
-    """A batch of plausible inputs, by name."""
-    spec = policy.spec
-    rng = np.random.default_rng(rows)
-    inputs = {}
-    for leaf in spec.observations:
-        if leaf.name in policy.features.reader.names:
-            low = leaf.low.astype(np.float64).clip(-1e18, 1e18)
-            high = leaf.high.astype(np.float64).clip(-1e18, 1e18)
-            values = rng.normal(size=(rows, *leaf.shape))
-            if leaf in policy.normalizer.leaves:
-                mean, scale = policy.normalizer.statistics(leaf.name)
-                values = mean.numpy() + values / scale.numpy()
-            elif leaf.dtype.kind != "f":
-                values = np.floor(rng.uniform(low, np.minimum(high, low + 1e6) + 1, values.shape))
-            inputs[leaf.name] = values.clip(low, high).astype(leaf.dtype)
-    if normalizing := _normalizing(policy):
-        centre, deviation = normalizing
-        inputs["observation"] = centre + inputs["observation"] * deviation
-    if spec.masked:
-        inputs[MASK] = rng.random((rows, sum(spec.choices))) < 0.7
-        inputs[MASK][:, np.cumsum(spec.choices) - 1] = True
-    if spec.mask_in_observation:
-        flags = inputs.pop(MASK)
-        for leaf in spec.mask_leaves:
-            shape = leaf.shape[spec.stacked :]
-            part, flags = np.split(flags, [math.prod(shape)], 1)
-            part = part.reshape(rows, *[1] * spec.stacked, *shape)
-            inputs[leaf.name] = np.broadcast_to(part, (rows, *leaf.shape)).astype(leaf.dtype, "C")
-    if policy.memory:
-        inputs["state_in"] = rng.uniform(-1, 1, (rows, policy.memory.state_size)).astype(np.float32)
-    return inputs
+        inputs = random_inputs(policy, rows)
+        expected = expected_outputs(policy, inputs)
+        for name, got in zip(expected, runtime.run(None, inputs), strict=True):
+            require_same(got, expected[name], name, "ONNX model")
 
 
 @contextlib.contextmanager

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from absl import logging
 
+from trainer.deploy.c_export import to_c
+from trainer.deploy.deployed import Exported
 from trainer.deploy.game_scoring import score_teams
 from trainer.deploy.onnx_export import to_onnx
 from trainer.deploy.scoring import Score, score_policy
+from trainer.deploy.watching import watched
 from trainer.envs.statistics import last_normalizer, of_observations
+from trainer.errors import ConfigError
 from trainer.networks.policy import Policy
 from trainer.run import hardware
 from trainer.run.games.matches import TeamPolicy
@@ -19,9 +22,6 @@ from trainer.run.stored_policy import HeadMaker, Maker, named_makers, read_polic
 from trainer.storage.checkpoints import find_checkpoint
 from trainer.storage.outputs import write_output
 from trainer.storage.team_archives import members_of, of_agent
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
 
 _NORMALIZER = re.compile(r"(gymnasium[\w.]*[.:])?NormalizeObservation")
 
@@ -44,8 +44,12 @@ def evaluate_run(
     video: Path | None,
     encoder: Maker | None = None,
     head: HeadMaker | None = None,
+    watch: bool = False,
 ) -> Score:
     """Read the run's policies, move them to the device that the settings give, and score them."""
+    if watch and video:
+        raise ConfigError("An evaluation is either watched or filmed. Leave one of the two out.")
+    settings = watched(settings) if watch else settings
     found = find_checkpoint(settings.output_dir or "", checkpoint, ("policy",))
     makers = named_makers(settings, encoder, head)
     teams = {
@@ -65,8 +69,8 @@ def evaluate_run(
 
 def export_policy(
     policy: Policy, settings: Settings, unwritten: Mapping[str, str], path: Path
-) -> "ModelProto":
-    """Write the policy as ONNX, and return the model. `unwritten` is what config.gin left out."""
+) -> Exported:
+    """Write the policy as ONNX or C, by suffix. `unwritten` is what config.gin left out."""
     wrappers = []
     for item in settings.wrappers:
         wrapper = item[0] if isinstance(item, tuple | list) else item
@@ -84,14 +88,14 @@ def export_policy(
     ]:
         logging.warning(
             "The wrappers' %s cannot be part of the model. Freeze them at the values in the "
-            "file's wrapper_statistics metadata.",
+            "file's wrapper_statistics metadata, or in a header's first comment.",
             " and ".join(others),
         )
-    model = to_onnx(policy, wrappers)
-    write_output(path, model.SerializeToString())
+    exported = (to_c if path.suffix.lower() == ".h" else to_onnx)(policy, wrappers)
+    write_output(path, exported.data)
     if wrappers:
         logging.warning(
             "The file does not include these wrappers; apply them yourself: %s.",
             ", ".join(wrappers),
         )
-    return model
+    return exported

@@ -101,12 +101,16 @@ class EnvFactory:
             return issubclass(source, gym.vector.VectorEnv)
         return callable(source) and "num_envs" in inspect.signature(source).parameters
 
+    @property
+    def takes_render_mode(self) -> bool:
+        accepted = _parameters(self.source) if callable(self.source) else None
+        return accepted is None or "render_mode" in accepted
+
     def rendering(self) -> "EnvFactory":
         """The same environment, drawing into arrays."""
         if self.is_vector:
             raise ConfigError(f"A video cannot be made of {self.name}, a vector environment.")
-        accepted = _parameters(self.source) if callable(self.source) else None
-        if accepted is not None and "render_mode" not in accepted:
+        if not self.takes_render_mode:
             return self
         return dataclasses.replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"})
 

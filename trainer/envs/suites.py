@@ -44,6 +44,8 @@ _EXTRAS = {
     "minari": "offline",
     "h5py": "offline",
     "matplotlib": "report",
+    "mlflow": "mlflow",
+    "wandb": "wandb",
     "optuna": "tune",
     "ray": "ray",
 }

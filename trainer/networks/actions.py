@@ -95,7 +95,9 @@ class Clipped(ActionForm):
         highs = [leaf.high if leaf.kind == "box" else leaf.counts for leaf in spec.actions]
         for name, bounds in (("low", lows), ("high", highs)):
             joined = np.concatenate([np.ravel(bound).astype(np.float64) for bound in bounds])
-            self.register_buffer(name, torch.tensor(joined).float(), persistent=False)
+            self.register_buffer(
+                name, torch.tensor(joined.tolist(), dtype=torch.float32), persistent=False
+            )
 
     def forward(self, action: Tensor) -> Tensor:
         return action.clamp(self.low, self.high) if self._has_box else action

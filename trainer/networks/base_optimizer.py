@@ -34,7 +34,7 @@ def _leaves_of(loss: Tensor) -> set[Tensor]:
             continue
         seen.add(node)
         waiting += [source for source, _ in node.next_functions]
-        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        if hasattr(node, "variable"):  # It accumulates that tensor's gradient.
             leaves.add(node.variable)
     return leaves
 

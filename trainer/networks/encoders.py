@@ -9,8 +9,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from trainer.accelerate.devices import on_default_device
 from trainer.config.setting_types import Count, checked
-from trainer.envs.spec import AGENT, Obs
+from trainer.envs.spec import AGENT, EnvSpec, Obs
 from trainer.errors import ConfigError
 from trainer.networks.distributions import one_hot
 from trainer.networks.observations import MIN_IMAGE_SIDE, Reader
@@ -243,7 +244,7 @@ class Features(nn.Module):
             raise ConfigError(
                 "An encoder is a class or function that makes a torch module from a space."
             )
-        self.encoder.eval()
+        on_default_device(self.encoder).eval()
         with torch.no_grad():
             example = self.encoder(reader(reader.example()))
         if not isinstance(example, Tensor) or example.ndim != 2 or len(example) != 2:
@@ -270,9 +271,10 @@ class FeaturesWithState(Features):
     """A critic's features in a game: those of the agent's own observation, then of the state."""
 
     def __init__(
-        self, reader: Reader, encoder: Callable[[Any], nn.Module] | None, state: Reader
+        self, reader: Reader, encoder: Callable[[Any], nn.Module] | None, spec: EnvSpec
     ) -> None:
         super().__init__(reader, encoder)
+        state = Reader(spec, reader.normalizer, None, reader.convolves_planes, of_state=True)
         self.of_state = Features(state, None)
         self.size += self.of_state.size
 

@@ -22,10 +22,15 @@ class Sequences(NamedTuple):
 
 
 class Memory(nn.Module):
-    """An LSTM or GRU cell, as `kind` says."""
+    """An LSTM or GRU cell, as `kind` says.
 
-    def __init__(self, kind: str, inputs: int, size: int) -> None:
+    If it `may_wait`, a sequence can hold skipped rows in mid-episode. Their stored state stands
+    still, and the sequence goes on from that.
+    """
+
+    def __init__(self, kind: str, inputs: int, size: int, may_wait: bool = False) -> None:
         super().__init__()
+        self._may_wait = may_wait
         self.size = size
         self._is_lstm = kind == "lstm"
         self.state_size = 2 * size if self._is_lstm else size
@@ -59,6 +64,10 @@ class Memory(nn.Module):
         after = stored[0].split(self.size, 1)
         for t, inputs in enumerate(self.from_input(x).unflatten(0, (length, -1))):
             before = tuple(part * continues[t] for part in after)
+            if self._may_wait and t:
+                has_waited = (stored[t] == stored[t - 1]).all(1, keepdim=True)
+                pairs = zip(stored[t].split(self.size, 1), before, strict=True)
+                before = tuple(torch.where(has_waited, kept, moved) for kept, moved in pairs)
             after = self._cell(inputs, before)
             yield before, after
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.accelerate.devices import on_default_device
 from trainer.envs.spec import EnvSpec
 from trainer.errors import ConfigError
 from trainer.networks.actions import Enumerated
@@ -32,7 +33,7 @@ def make_own_head(
     if not isinstance(head, Head):
         raise ConfigError(f"A head is a subclass of trainer.Head, which {name} is not.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        _try_out(head.eval(), spec, torch.zeros(_ROWS, inputs))
+        _try_out(on_default_device(head).eval(), spec, torch.zeros(_ROWS, inputs))
     return head
 
 

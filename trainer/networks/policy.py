@@ -54,7 +54,8 @@ class Policy(nn.Module):
         self.normalizer = Normalizer(spec, normalize)
         reader = Reader(spec, self.normalizer, keys, convolves_planes)
         self.features = encoders.Features(reader, encoder)
-        self.memory = Memory(memory[0], self.features.size, memory[1]) if memory else None
+        inputs, may_wait = self.features.size, spec.is_turn_based
+        self.memory = Memory(memory[0], inputs, memory[1], may_wait) if memory else None
         sizes = [memory[1] if memory else self.features.size, *hidden_sizes]
         self.body = mlp(sizes, activation, layer_norm, batch_norm)
         self.head = _make_head(head, spec, sizes[-1], head_options)

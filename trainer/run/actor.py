@@ -8,6 +8,7 @@ import torch
 
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.compiler.splitting import Rows
+from trainer.accelerate.devices import staging_array, to_device
 from trainer.accelerate.generators import DRAWING
 from trainer.envs.spec import AGENT, MASK, Obs
 from trainer.envs.vector.stretch import CHOICE, PACKED, STATE
@@ -55,8 +56,8 @@ class Actor:
 
         def mirrored(shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, torch.Tensor]:
             """An array and a tensor for the same data. On the CPU, they share their memory."""
-            array = np.zeros((n, *shape), dtype)
-            return array, torch.from_numpy(array).to(accelerator.device)
+            array = staging_array((n, *shape), dtype, accelerator.device)
+            return array, to_device(array, accelerator.device)
 
         needed = [*policy.features.reader.names, MASK, AGENT]
         layout = policy.spec.observation_layout()
@@ -69,6 +70,7 @@ class Actor:
         self.action, self._action = mirrored(*policy.head.packed.layout)  # as the ring stores it
         self._packed_array, self._packed = mirrored(*policy.spec.action_layout())
         self._on_cpu = self._action.is_cpu
+        self._is_pinned = self._action.is_cuda
         self.state = policy.initial_state(n)
         self.arrays: dict[str, np.ndarray] = {}  # all of a portable actor's, each [env, ...]
         if portable and self._on_cpu and has_simple_state(policy.head):
@@ -87,15 +89,16 @@ class Actor:
         for name, array in self._obs_arrays.items():
             array[...] = obs[name]
             if not self._on_cpu:
-                self._obs[name].copy_(torch.from_numpy(array))
+                source = torch.from_numpy(array).to(self._obs[name].dtype)
+                self._obs[name].copy_(source, non_blocking=self._is_pinned)
         captured = self.captured_random if randomly else self.captured
         if goes_on:
             captured.again()
         else:
             captured()
         if not self._on_cpu:
-            self.action[...] = self._action.cpu()
-            self._packed_array[...] = self._packed.cpu()
+            torch.from_numpy(self.action).copy_(self._action, non_blocking=self._is_pinned)
+            torch.from_numpy(self._packed_array).copy_(self._packed)  # which waits for it all
         return self._packed_array
 
     def restart(self, envs: Sequence[int]) -> None:

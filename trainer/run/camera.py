@@ -1,7 +1,6 @@
 """Film a policy."""
 
 import os
-import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from trainer.envs import suites
 from trainer.envs.factory import EnvFactory
 from trainer.envs.games.layout import is_joint
 from trainer.envs.spec import EnvSpec
+from trainer.envs.statistics import Statistics
 from trainer.envs.vector.grouped import DummyVecEnv
 from trainer.errors import ConfigError
 from trainer.networks.policy import Policy
@@ -18,6 +18,7 @@ from trainer.run import generators
 from trainer.run.actor import Acting, Actor
 from trainer.run.env_hosting import hosted
 from trainer.run.settings import Settings
+from trainer.system.screen import can_open_a_window
 
 MAX_VIDEO_FRAMES = 1000
 
@@ -33,8 +34,8 @@ class Camera:
     def __init__(self, factory: EnvFactory, settings: Settings, trained: EnvSpec) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        if not can_open_a_window():
+            os.environ["SDL_VIDEODRIVER"] = "dummy"
         self._envs = hosted(DummyVecEnv, factory.rendering(), 1, settings)
         self._envs.trained_spec = trained
         try:
@@ -53,11 +54,11 @@ class Camera:
         """A video of one episode of a policy."""
         with generators.seeded(seed):
             actor = Actor(policy, 1, Accelerator(False, device=device), deterministic)
-            self._envs.load_statistics(policy.wrapper_statistics, frozen=True)
-            return self.film(actor, seed)
+            return self.film(actor, policy.wrapper_statistics, seed)
 
-    def film(self, actor: Acting, seed: int) -> Video:
+    def film(self, actor: Acting, statistics: Statistics, seed: int) -> Video:
         """A video of one episode, or of its first `MAX_VIDEO_FRAMES` frames."""
+        self._envs.load_statistics(statistics, frozen=True)
         obs = self._envs.reset_for_quotas(seed, [1])  # so that its end is not followed by a reset
         frames = [self._render()]
         for number in range(MAX_VIDEO_FRAMES - 1):

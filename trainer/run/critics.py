@@ -117,8 +117,7 @@ def build_critics(
             planes = policy.features.reader.convolves_planes
             reader = Reader(policy.spec, policy.normalizer, network["keys"], planes)
             if policy.spec.states:
-                state = Reader(policy.spec, policy.normalizer, None, planes, of_state=True)
-                features: Features = FeaturesWithState(reader, make_encoder, state)
+                features: Features = FeaturesWithState(reader, make_encoder, policy.spec)
             else:
                 features = Features(reader, make_encoder)
             if path in _VALUE_PATHS:

@@ -31,6 +31,7 @@ def state_dict() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "torch_of_environments": _waiting[0],
         "cuda": cuda,
+        "mps": torch.mps.get_rng_state() if _has_mps() else None,
         "numpy": numpy,
         "python": random.getstate(),
     }
@@ -43,10 +44,16 @@ def load_state_dict(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     if torch.cuda.is_initialized():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    if state.get("mps") is not None and _has_mps():
+        torch.mps.set_rng_state(state["mps"])
+
+
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available()
 
 
 def seed(value: int) -> None:
-    if torch.cuda.is_available() or torch.backends.mps.is_available():
+    if torch.cuda.is_available() or _has_mps():
         torch.manual_seed(value)
     else:  # That would format a stack trace for each kind of device, at every epoch.
         torch.default_generator.manual_seed(value)

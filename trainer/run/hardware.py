@@ -4,6 +4,7 @@ import re
 import threading
 
 import torch
+from absl import logging
 
 from trainer.accelerate.capture import Accelerator
 from trainer.envs.spec import EnvSpec
@@ -16,12 +17,19 @@ from trainer.system.machine import DEFAULT_THREAD_LIMIT, usable_cores
 _PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
 _THREAD_POOLS = 3  # two of torch's, and replay's
 _most_threads = 64  # of compiled code, which takes only as many as its work is worth
+_gpu_slot = 0
 
 
 def limit_threads(count: int) -> None:
     """Hold this process's compiled code to so many threads, unless a run asks for more."""
     global _most_threads
     _most_threads = count
+
+
+def use_gpu(slot: int) -> None:
+    """Have this process's runs take that GPU, counted round, unless they name one."""
+    global _gpu_slot
+    _gpu_slot = slot
 
 
 def check_device(name: str) -> None:
@@ -36,6 +44,27 @@ def check_device(name: str) -> None:
         raise ConfigError(
             f"Torch finds no device '{name}' here. Use --device=cpu.", "train_rl.device"
         )
+    if name.startswith("cuda") and (fault := _fault_of(_numbered(name))):
+        raise ConfigError(f"'{name}' does not work: {fault} Use --device=cpu.", "train_rl.device")
+
+
+def _numbered(device: str) -> str:
+    number = _gpu_slot % max(torch.cuda.device_count(), 1) if device == "cuda" else 0
+    return f"cuda:{number}" if number else device
+
+
+def _fault_of(device: str) -> str | None:
+    """Why a GPU cannot compute. Torch lists a card that is too old, or whose driver is."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).strip().partition("\n")[0].rstrip(".") + "."
+    return None
+
+
+def prefers_gpu(spec: EnvSpec) -> bool:
+    """Whether 'auto' takes a GPU. Small networks run faster replayed on the CPU."""
+    return any(has_large_images(encoder_space(leaf, spec.stacked)) for leaf in spec.observations)
 
 
 def check_threads(count: int | None) -> None:
@@ -57,15 +86,15 @@ def check_threads(count: int | None) -> None:
 
 
 def choose_accelerator(settings: Settings, spec: EnvSpec) -> Accelerator:
-    """Where and how the networks run.
-
-    Small networks run faster replayed on the CPU than on a GPU, so only images go there.
-    """
-    device = settings.device
+    """Where and how the networks run."""
+    device = _numbered(settings.device)
     if device == "auto":
-        spaces = (encoder_space(leaf, spec.stacked) for leaf in spec.observations)
-        has_images = any(map(has_large_images, spaces))
-        device = "cuda" if has_images and torch.cuda.is_available() else "cpu"
+        device = _numbered("cuda") if prefers_gpu(spec) and torch.cuda.is_available() else "cpu"
+        if device != "cpu" and (fault := _fault_of(device)):
+            logging.warning("The GPU does not work, so this run takes the CPU: %s", fault)
+            device = "cpu"
+    if device.startswith("cuda"):
+        torch.backends.cudnn.deterministic = True  # so that a seed gives one run
     check_threads(settings.num_threads)
     threads = settings.num_threads or min(usable_cores(), _most_threads)
     return Accelerator(settings.accelerate, threads, device)

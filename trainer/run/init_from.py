@@ -55,7 +55,8 @@ def wrapper_statistics_to_take(settings: Settings) -> Statistics:
     if not settings.init_from or (parts is not None and "encoder" not in parts):
         return {}
     checkpoint = find_checkpoint(settings.init_from, "last", ("policy", "training"))
-    return checkpoint.read("policy").get("wrapper_statistics", {})
+    any_agent = next((agents[0] for agents in members_of(checkpoint).values()), None)
+    return of_agent(checkpoint, any_agent).read("policy").get("wrapper_statistics", {})
 
 
 def _check_parts(settings: Settings) -> None:

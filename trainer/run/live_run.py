@@ -215,7 +215,8 @@ class LiveRun:
     def _note_wrapper_statistics(self) -> None:
         """Tell the policy what the training environments' wrappers have measured by now."""
         if self.cycle.envs and (statistics := self.cycle.envs.statistics()):
-            self.agent.algorithm.policy.wrapper_statistics = statistics
+            for agent in self.agents:
+                agent.algorithm.policy.wrapper_statistics = statistics
 
     def _run_cycles(
         self, stop: StopSignal, after_cycle: Callable[[int], object]

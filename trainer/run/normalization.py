@@ -107,8 +107,8 @@ class Normalization:
             rows = self._experience.column(name, indices)
             add_to_moments(moments, rows.reshape(len(rows), -1).astype(np.float64))
             mean, scale = self._normalizer.statistics(name)
-            mean.copy_(torch.from_numpy(moments[1].reshape(mean.shape)))
-            scale.copy_(torch.from_numpy((moments[2] + _EPSILON) ** -0.5).view(mean.shape))
+            mean.copy_(torch.from_numpy(moments[1].reshape(mean.shape)).float())
+            scale.copy_(torch.from_numpy((moments[2] + _EPSILON) ** -0.5).float().view(mean.shape))
 
     def _new_indices(self) -> np.ndarray:
         end = self._experience.end

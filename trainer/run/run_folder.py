@@ -31,14 +31,7 @@ from trainer.storage.metrics import MetricsLog, keep_later_logs
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _ARCHIVES = ("policy", "training", "recording", "curiosity")
-_CHARTS = {
-    "Episodes": {
-        "Return": [r"(train|eval)/episode_return"],
-        "Length": [r"(train|eval)/episode_length"],
-    },
-    "Speed": {"Steps per second": ["timing/fps"], "Seconds per epoch": [r"timing/.*_time"]},
-    "Learning": {"Losses": ["loss/.*"]},
-}
+_USUAL_CHARTS = ("train/episode_return", "eval/episode_return", "timing/fps")
 
 
 class RunFolder:
@@ -54,6 +47,7 @@ class RunFolder:
         self._log: MetricsLog | None = None  # None in a run that was found finished
         self._log_sizes: dict[str, int] = {}  # in bytes by file, at the latest checkpoint
         self._config_settings: dict[str, str] = {}  # those that the run was last trained with
+        self._charted = dict.fromkeys(_USUAL_CHARTS)  # the tags that TensorBoard's layout knows
 
         self._segments: dict[str, str] = {}  # of the latest checkpoint
         self._saved_name = ""
@@ -112,6 +106,9 @@ class RunFolder:
         self._checkpoint_seconds = 0.0
         for tag, video in report.videos.items():
             self._log.write_summary(dashboards.video(tag, video.frames, video.fps), run.clock.steps)
+        if not self._charted.keys() >= report.metrics.keys():
+            self._charted |= dict.fromkeys(sorted(report.metrics))
+            self._log.write_summary(dashboards.layout(list(self._charted)), run.clock.steps)
         counters = {name: getattr(run.clock, name) for name in COUNTERS}
         return self._log.write(counters, dict(sorted(report.metrics.items())), run.clock.steps)
 
@@ -205,7 +202,6 @@ class RunFolder:
         log = MetricsLog(self.path, self._log_sizes, step)
         self._open_files.callback(log.close)
         if not self._log_sizes:
-            log.write_summary(dashboards.layout(_CHARTS), 0)
             log.write_summary(dashboards.hyperparameters(config.settings), 0)
         # What a resumed run writes comes after the step of its checkpoint.
         log.write_summary(dashboards.code("config", config.text()), step + 1 if step else 0)

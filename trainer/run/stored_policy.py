@@ -42,6 +42,7 @@ def named_makers(
     """`encoder` and `head`, or else any that the config names."""
     algorithm = settings.algorithm_class
     bound = gin.get_bindings(algorithm) if registry.configurable_of(algorithm) else {}
+    bound |= getattr(settings.algorithm, "keywords", {})  # of a functools.partial
     named = encoder or bound.get("encoder") or algorithm.encoder
     encoder = convert(named, Reference | None, f"{algorithm.__name__}.encoder")
     named = head or bound.get("head_class") or algorithm.head_class

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.accelerate.devices import to_device
 from trainer.envs.casts import CastWatch
 from trainer.envs.layers import Layers
 from trainer.envs.spaces import nest_like
@@ -237,7 +238,7 @@ class TrainedPolicy:
             return self._policy.initial_state(count)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(next(self._policy.parameters()).device)
+        return to_device(array, next(self._policy.parameters()).device)
 
 
 def _array(tensor: Tensor) -> np.ndarray:

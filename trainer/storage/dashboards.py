@@ -10,14 +10,25 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.hparams import summary_v2 as hparams
 
+_CATEGORIES = {
+    "Returns": r"(train|eval)/(team/.*/)?episode_return|self_play/rating",
+    "Lengths": r"(train|eval)/episode_length",
+    "Losses": r"loss/.*",
+    "Speed": r"timing/(fps|collect_time|update_time)",
+}
 
-def layout(categories: dict[str, dict[str, list[str]]]) -> Summary:
-    """The charts of the Custom Scalars tab, from {category: {chart: [tag patterns]}}."""
+
+def layout(tags: Sequence[str]) -> Summary:
+    """The Custom Scalars tab, for the main ones of these tags.
+
+    TensorBoard colours a line by its run alone, so each tag gets a chart of its own.
+    """
     described = layout_pb2.Layout()
-    for title, charts in categories.items():
-        category = described.category.add(title=title)
-        for name, tags in charts.items():
-            category.chart.add(title=name).multiline.tag.extend(tags)
+    for title, pattern in _CATEGORIES.items():
+        if own := [tag for tag in tags if re.fullmatch(pattern, tag)]:
+            category = described.category.add(title=title)
+            for tag in own:
+                category.chart.add(title=tag).multiline.tag.append(f"^{re.escape(tag)}$")
     return _string("custom_scalars__config__", "custom_scalars", described.SerializeToString())
 
 

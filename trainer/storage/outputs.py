@@ -6,7 +6,7 @@ from pathlib import Path
 from trainer.errors import ConfigError
 from trainer.storage.archives import write_atomically
 
-MODEL_SUFFIXES = (".onnx",)
+MODEL_SUFFIXES = (".onnx", ".h")
 VIDEO_SUFFIXES = (".gif", ".mp4")
 
 

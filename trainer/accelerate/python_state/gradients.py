@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.accelerate import torch_internals
 from trainer.accelerate.observer import Observer
 from trainer.accelerate.python_state.places import Field
 from trainer.accelerate.python_state.state import PythonState
 from trainer.accelerate.recording import Recording
 
-_GRAD = vars(torch._C.TensorBase)["grad"]
+_GRAD = vars(torch_internals.TensorBase)["grad"]
 
 
 class GradientBuffer:
@@ -46,7 +47,7 @@ class GradientBuffer:
 
     def _references(self) -> int:
         """To the tensor from Python and from torch, and to its memory from views."""
-        of_memory = torch._C._storage_Use_Count(self._storage)
+        of_memory = torch_internals.storage_use_count(self._storage)
         from_torch = self._tensor._use_count()  # type: ignore[attr-defined]
         return sys.getrefcount(self._tensor) + from_torch + of_memory
 

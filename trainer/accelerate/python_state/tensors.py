@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.accelerate import torch_internals
 from trainer.accelerate.observer import Observer, user_line
 from trainer.accelerate.python_state.gradients import Gradients
 from trainer.accelerate.python_state.places import Field
 from trainer.accelerate.python_state.state import PythonState
 from trainer.accelerate.recording import Recording
 
-_FIELDS = vars(torch._C.TensorBase)
+_FIELDS = vars(torch_internals.TensorBase)
 _AUTOGRAD_FIELDS = ("grad", "_grad", "requires_grad", "requires_grad_")
 # The hooks that each way of differentiating calls. Adding a hook must be noticed too.
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

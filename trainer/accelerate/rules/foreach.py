@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from trainer.accelerate import torch_internals
 from trainer.accelerate.graph import UnsupportedError
 from trainer.accelerate.nests import map_nest
 from trainer.accelerate.recording import Call, View
@@ -49,5 +50,5 @@ def _overload(packet: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """The overload of an operator that takes these arguments."""
     args = map_nest(lambda x: torch.empty(1, device="meta") if isinstance(x, View) else x, args)
     kwargs = {key: 1 if isinstance(x, View) else x for key, x in kwargs.items()}
-    name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    name = torch_internals.resolve_overload(packet._qualified_op_name, *args, **kwargs)
     return getattr(packet, name)

@@ -36,6 +36,7 @@ class Algorithm(Learner):
     chosen_by: ClassVar[str] = "train_rl.algorithm"
     has_separable_parts: ClassVar[bool] = True  # whether `init_parts` may take some of its layers
     sees_state: ClassVar[bool] = False  # whether, in a game, its critic also gets the state
+    shares_rewards: ClassVar[bool] = False  # whether a team's agents learn for their summed reward
     policy: Policy = dataclasses.field(init=False)  # `build` makes it
 
     setup: Setup = dataclasses.field(kw_only=False)
@@ -164,8 +165,7 @@ class Algorithm(Learner):
         if self.spec.states:
             if self.share_encoder:
                 self.refuse("has a critic that sees the state, so it cannot share", "share_encoder")
-            state = Reader(self.spec, self.policy.normalizer, None, planes, of_state=True)
-            return FeaturesWithState(reader, self.encoder, state)
+            return FeaturesWithState(reader, self.encoder, self.spec)
         same_input = reader.names == self.policy.features.reader.names
         shares = self.share_encoder
         if shares is None:

@@ -16,6 +16,7 @@ from absl import logging
 from torch import Tensor, nn
 
 from trainer.accelerate.capture import Accelerator, Captured
+from trainer.accelerate.devices import on_default_device, to_device
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.observer import Observer
 from trainer.algorithms.core.clock import Clock
@@ -259,11 +260,18 @@ class Learner(nn.Module):
         self.update = self._counted_update  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A setting that is assigned after `build` takes effect, or a warning names it."""
+        """A setting that is assigned after `build` takes effect, or a warning names it.
+
+        What `build` assigns goes to the run's device, wherever it was made.
+        """
         if name in ("learning_rate", "max_grad_norm") and self._is_built():
             self._pass_to_optimizers(name, value)
         elif name in self._read_by_build and self._is_built() and value != getattr(self, name):
             self._warn_of_assignment(name, "it shapes what has been built. Set it for a new run")
+        elif not self._is_built() and isinstance(value, nn.Module):
+            on_default_device(value)
+        elif not self._is_built() and type(value) is Tensor:
+            value = to_device(value, torch.get_default_device())
         super().__setattr__(name, value)
 
     def _is_built(self) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from trainer.accelerate.devices import to_device
 from trainer.accelerate.nests import leaves
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.config.setting_types import FIXED, Count, Positive, Range, Scheduled
@@ -49,7 +49,7 @@ class Samples(NamedTuple, Generic[Array]):
     def take(self, rows: np.ndarray) -> "Samples[Array]":
         """These rows of every field."""
         if isinstance(self.action, Tensor):
-            index = torch.from_numpy(rows).to(self.action.device, non_blocking=True)
+            index = to_device(rows, self.action.device)
             return self.map(lambda x: x[index])
         return self.map(lambda x: x.take(rows, 0))
 
@@ -229,5 +229,5 @@ class OnPolicy(Algorithm):
         if device == "cpu":
             return samples
         if self._resident is None or self._resident[0] is not samples:
-            self._resident = samples, samples.map(lambda x: torch.as_tensor(x, device=device))
+            self._resident = samples, samples.map(lambda x: to_device(x, device))
         return self._resident[1]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
@@ -29,7 +30,7 @@ def _symbol(library: str | None, name: str) -> int:
 
 
 def c_library(name: str) -> int:
-    return _symbol(None, name)
+    return _symbol("ucrtbase" if sys.platform == "win32" else None, name)
 
 
 def distribution(name: str) -> int:

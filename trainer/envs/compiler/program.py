@@ -24,8 +24,15 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 State = dict[FieldKey, Any]
 
 
+def _maps_lazily() -> bool:
+    """Whether memory can be mapped without being reserved, which on Windows it cannot."""
+    return hasattr(mmap, "MAP_PRIVATE")
+
+
 def first_heap_size(n_envs: int) -> int:
     """Only the pages that are used take memory, and those are few."""
+    if not _maps_lazily():
+        return _MIN_HEAP
     return min(max(_ALL_HEAPS // n_envs, _MIN_HEAP), _MAX_HEAP) // 4096 * 4096
 
 
@@ -50,7 +57,8 @@ class Program:
         n_envs = len(self.twins)
         self.heap_size = heap_size
         self._row_size = rows.FIELDS + self._state.size + 2 * heap_size + _STAGGER
-        memory = mmap.mmap(-1, self._row_size * (n_envs + 1), mmap.MAP_PRIVATE | _NO_RESERVE)
+        flags: Any = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if _maps_lazily() else {}
+        memory = mmap.mmap(-1, self._row_size * (n_envs + 1), **flags)
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # Huge pages would make every row cost 2 MB.
             memory.madvise(mmap.MADV_NOHUGEPAGE)
         self._memory = memoryview(memory)

@@ -108,7 +108,7 @@ class TurnBased(GameApi):
         while env.agents:
             agent = env.agent_selection
             if any(report.agent == agent for report in reports):
-                raise BadOutputError(f"{agent} has ended, and step(None) did not remove it")
+                raise BadOutputError(f"{agent} is selected again, after its end and step(None)")
             observation, reward, terminated, truncated, info = env.last()
             own = with_own_arrays(observation)  # The next agent's may be the same array.
             reports.append(Report(agent, own, info, reward, bool(terminated), bool(truncated)))
@@ -126,4 +126,4 @@ def is_game(env: Any) -> bool:
 def api_of(env: Any) -> GameApi:
     if isinstance(env, GameApi):
         return env
-    return TurnBased(env) if hasattr(env, "last") else Parallel(env)
+    return TurnBased(env) if callable(getattr(env, "last", None)) else Parallel(env)

@@ -39,11 +39,13 @@ class _Seat:
             self.spec = EnvSpec.of(observations, actions)
         except ConfigError as error:
             raise ConfigError(f"{agent}: {error.message}") from None
+        self.kind = repr(self.spec.description["observation"])
         self.has_mask_in_observation = self.spec.has_room_for_mask
         leaves = leaves_of(observations, "observation")
         zeros = (np.clip(0, leaf.low, leaf.high).astype(leaf.dtype) for leaf in leaves)
         self.blank = nest_like(observations, zeros)  # stands in until the agent has observed
         self.mask = np.ones(0, bool)  # its part of the joint mask
+        self.has_had_a_mask = False
 
     def begin(self, info_keys: Sequence[str]) -> None:
         self.is_present = False
@@ -61,7 +63,7 @@ class _Seat:
     def mask_in(self, report: Report) -> np.ndarray | None:
         if not self.spec.choices:
             return None
-        if report.info and MASK in report.info:
+        if report.info and report.info.get(MASK) is not None:
             return as_mask(report.info[MASK], self.spec.choices)
         if self.has_mask_in_observation and report.observation is not None:
             parts = [pick_leaf(report.observation, leaf).ravel() for leaf in self.spec.mask_leaves]
@@ -121,6 +123,11 @@ class JointEnv:
         info = self._take(reports)
         if not self._acting:
             raise BadOutputError("no agent is in the game after a reset")
+        # The first observation shows the true type of a Box, so it stands in for equal spaces.
+        by_kind = {seat.kind: self._obs[seat.name] for seat in self._acting}
+        for seat in self._seats.values():
+            if not seat.lives:
+                self._obs[seat.name] = by_kind.get(seat.kind, seat.blank)
         return self._obs, info
 
     def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
@@ -157,7 +164,8 @@ class JointEnv:
                 self._table[seat.number, PRESENT] = 1
                 if not self._acting:
                     raise BadOutputError(f"the game is over, and {seat.agent} was never told so")
-        if STATE in self.observation_space.spaces:
+        is_needed = self._acting or self._table[:, TRUNCATED].any()
+        if is_needed and STATE in self.observation_space.spaces:
             self._obs[STATE] = self.env.state()
         return {MASK: self._mask} if self._gives_masks else {}
 
@@ -191,7 +199,10 @@ class JointEnv:
 
     def _take_mask(self, seat: _Seat, report: Report, has_ended: bool) -> None:
         mask = seat.mask_in(report)
-        self._gives_masks |= mask is not None
+        if mask is not None:
+            self._gives_masks = seat.has_had_a_mask = True
+        elif seat.has_had_a_mask and not has_ended:
+            raise BadOutputError(f"info has no '{MASK}', although an earlier one had")
         if mask is not None and allows_an_action(mask, seat.spec.choices):
             seat.mask[:] = mask
         elif mask is None or has_ended:
@@ -204,9 +215,9 @@ class JointEnv:
 
     def _state_space(self) -> Any:
         """The space of `state()`, or None if there is none. Only a reset shows which."""
-        if not hasattr(self.env, "state"):
-            return None
         self._api.reset(seed=0)
+        if not callable(getattr(getattr(self.env, "unwrapped", self.env), "state", None)):
+            return None  # Some environments keep their own data under that name.
         try:
             state = self.env.state()
         except NotImplementedError:

@@ -6,6 +6,7 @@ An agent's place in `possible_agents` is its seat.
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from trainer.envs.spec import MASK, EnvSpec, Obs
 
@@ -50,7 +51,7 @@ class Game:
         self.joint = joint
         described = dict(joint.description["observation"]["Dict"])
         self.is_turn_based = IN_TURNS in described
-        self.state_description = described.get(STATE)  # of its space
+        self._has_state = STATE in described
         self.agents = [name for name in described if name not in (AT_ONCE, IN_TURNS, STATE)]
         self._table_name = self._leaf_names(IN_TURNS if self.is_turn_based else AT_ONCE)[0]
         self._state_names = self._leaf_names(STATE)
@@ -76,12 +77,19 @@ class Game:
             found[MASK] = _by_lane([obs[MASK][:, self._options[seat]] for seat in seats])
         return found
 
+    def state_space(self, seats: list[int]) -> spaces.Space:
+        """The space whose leaves `state` gives."""
+        parts = self.joint.observation_space
+        if self._has_state:
+            return parts[STATE]
+        return spaces.Tuple([parts[self.agents[seat]] for seat in seats])
+
     def state(self, obs: Obs, seats: list[int]) -> list[np.ndarray]:
         """The leaves of `state()`, or else of these seats' observations, each as [env, ...].
 
         The observation of an agent that is not in the game is zero.
         """
-        if self.state_description:
+        if self._has_state:
             return [obs[name] for name in self._state_names]
         is_absent = self.table(obs)[:, :, PRESENT] == 0
         leaves = []

@@ -124,6 +124,8 @@ class Seats(GameApi):
         observation, info = report.observation, dict(report.info or {})
         if observation is None:
             return report
+        if info.get(MASK) is None:
+            info.pop(MASK, None)
         if isinstance(observation, dict) and MASK in observation:
             info.setdefault(MASK, observation[MASK])
         if MASK in info and not np.any(info[MASK]):

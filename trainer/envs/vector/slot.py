@@ -11,6 +11,7 @@ from trainer.envs import suites
 from trainer.envs.casts import CastWatch
 from trainer.envs.completion import completed
 from trainer.envs.factory import OLD_GYM_ADVICE, EnvFactory
+from trainer.envs.games.joint import JointEnv
 from trainer.envs.info_keys import read_number
 from trainer.envs.journal import MAX_REPLAY_STEPS, Journal
 from trainer.envs.layers import Layers
@@ -93,7 +94,8 @@ class Slot:
         self._first = self._reset()
         if not self._obs:  # or else the spec is settled
             obs, info = self._first
-            self._mask_owner = self.layers.owner("action_masks")
+            if not isinstance(self.env, JointEnv):  # whose masks are always in its info
+                self._mask_owner = self.layers.owner("action_masks")
             gives_masks = self._mask_owner is not None or MASK in info
             self.spec = completed(self.spec, lambda leaf: pick_leaf(obs, leaf), gives_masks)
         return self.spec

@@ -32,6 +32,7 @@ REQUEST, REPLY = 0, 1  # places in a worker's flags
 STEP, MESSAGE, STEP_WITH_ENDS = 0, 1, 2  # their values
 _GRACE_SECONDS = 2.0  # for environments to close after the trainer has died
 _PROBE_STEPS = 5
+_SEVERAL_TICKS_SECONDS = 0.1
 
 
 def serve(
@@ -92,16 +93,17 @@ def attach_again(group: Group) -> None:
 def probe(group: Group) -> tuple[float, float]:
     """The task that times a step of environment 0, and throws that environment away.
 
-    Returns the wall and the CPU seconds.
+    Returns the wall and the CPU seconds. Windows counts CPU time in ticks of 16 ms, so steps that
+    seem to take none go on until several ticks have passed.
     """
-    wall_times = []
-    cpu_times = []
+    wall_times: list[float] = []
+    cpu_times: list[float] = []
     try:
         group.begin(0, [0])
         spec = group.slots[0].spec
         buffers = Buffers(spec, 1)
         group.attach(buffers)
-        for _ in range(_PROBE_STEPS):
+        while len(wall_times) < _PROBE_STEPS or _is_within_a_tick(wall_times, cpu_times):
             buffers.action[0] = _quiet_action(spec, buffers)
             wall_start = time.perf_counter()
             cpu_start = time.process_time()
@@ -110,7 +112,12 @@ def probe(group: Group) -> tuple[float, float]:
             cpu_times.append(time.process_time() - cpu_start)
     finally:
         group.close()
-    return statistics.median(wall_times), statistics.median(cpu_times)
+    wall, share = statistics.median(wall_times), sum(cpu_times) / sum(wall_times)
+    return wall, max(statistics.median(cpu_times), wall * share)
+
+
+def _is_within_a_tick(wall_times: list[float], cpu_times: list[float]) -> bool:
+    return statistics.median(cpu_times) == 0 and sum(wall_times) < _SEVERAL_TICKS_SECONDS
 
 
 def _quiet_action(spec: EnvSpec, buffers: Buffers) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The Ray actor that runs jobs, one after another, in a folder of its own node."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,10 @@ class Host:
     """The actor. For each job it gets `prepare`, `receive`, `begin`, and then `report`s."""
 
     def __init__(self) -> None:
+        import ray
+
+        if not ray.get_gpu_ids():  # Ray leaves all of them visible to an actor that reserves none.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._pool = LocalPool(limit=1)
         self._folder: Path | None = None
 

@@ -102,10 +102,11 @@ class ClusterPool:
 
     def start(self, job: Job) -> None:
         device = _device(job.statements)
-        gpus = 1 if device.startswith("cuda") else 0
+        is_auto = device in ("auto", "None")
+        gpus = int(device.startswith("cuda") or (is_auto and job.prefers_gpu and self._has_gpus()))
         task = _Task(job, _Size(self._cores(job.threads), gpus))
         self._tasks[job.name] = task
-        if gpus and (reason := self._why_no_gpu(device)):
+        if gpus and not is_auto and (reason := self._why_no_gpu(device)):
             self._end(task, Outcome(REFUSED, f"train_rl.device is '{device}', but {reason}"))
         else:
             self._waiting.append(task)
@@ -138,10 +139,12 @@ class ClusterPool:
     def _why_no_gpu(self, device: str) -> str | None:
         if device not in ("cuda", "cuda:0"):
             return "a run on a cluster sees only the GPU that it is given. Use --device=cuda."
-        alive = (node for node in self._ray.nodes() if node["Alive"])
-        if not self._limit and not any(node["Resources"].get("GPU") for node in alive):
+        if not self._limit and not self._has_gpus():
             return "the cluster has no GPU. If it adds them on demand, give --jobs to wait for one."
         return None
+
+    def _has_gpus(self) -> bool:
+        return any(node["Alive"] and node["Resources"].get("GPU") for node in self._ray.nodes())
 
     def _cores(self, threads: int) -> int:
         return cores_for(threads, max([1, *self._node_cores()]))

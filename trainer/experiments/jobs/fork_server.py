@@ -26,11 +26,13 @@ from trainer.experiments.jobs.job import FAILED, KILLED, STOPPED, Job, Outcome
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}  # blocked here; each job takes its own
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+_SIGKILL = 9  # which Windows has no name for
 _SAVE_SECONDS = 300.0  # that a job gets to end, once it is asked to
 
 
 def serve(pipe: Connection) -> None:
     """The server's main function. A request is a `Job` to start, or the name of one to stop."""
+    _on_stop_signals(lambda *_: None)  # for Windows, where they are not blocked
     if _START_METHOD == "fork":
         _preload()
     children: dict[str, _Child] = {}
@@ -100,7 +102,7 @@ class _Child:
         self._pipe.close()
         self._process.close()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        status = {STOPPED: STOPPED, -signal.SIGKILL: KILLED}.get(code, FAILED)
+        status = {STOPPED: STOPPED, -_SIGKILL: KILLED}.get(code, FAILED)
         return self._reported or Outcome(status, f"Its process {how}.")
 
 
@@ -112,7 +114,8 @@ def _run(job: Job, pipe: Connection, server_pipe: Connection) -> None:
     from trainer.experiments.jobs.tasks import perform
 
     _on_stop_signals(_leave)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     outcome = perform(job)
     _on_stop_signals(lambda *_: None)
     with contextlib.suppress(OSError):
@@ -142,4 +145,7 @@ def _on_stop_signals(handler: Callable[..., None]) -> None:
 
 def _stop_if_orphaned() -> None:
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
-    os.kill(os.getpid(), signal.SIGTERM)
+    if sys.platform == "win32":  # where os.kill ends a process without running its handler
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)

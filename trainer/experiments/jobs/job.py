@@ -19,6 +19,8 @@ class Job(NamedTuple):
     statements: Statements
     folder: Path
     threads: int = 1
+    prefers_gpu: bool = False  # where its device is 'auto'
+    slot: int = 0  # differs among the jobs that run at once on a machine, to spread them over GPUs
 
 
 def cores_for(threads: int, available: int) -> int:
@@ -54,6 +56,7 @@ class Rehearsal(NamedTuple):
     same_on_one_thread: bool = False  # it takes threads only for replay, where they change no bit
     depends_on_length: bool = True
     unused: tuple[str, ...] = ()
+    prefers_gpu: bool = False
 
 
 class Pool(Protocol):

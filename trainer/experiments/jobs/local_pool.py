@@ -1,8 +1,11 @@
 """Jobs on this machine's cores."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
+from collections.abc import Iterator
 from multiprocessing import resource_tracker
 
 from trainer.envs.vector import processes
@@ -20,14 +23,11 @@ class LocalPool:
         self.limit = limit
         self.cores = usable_cores()
         self._running: dict[str, int] = {}  # their cores
+        self._slots: dict[str, int] = {}
         self._ended: list[tuple[str, Outcome]] = []
         self._pipe, other_end = multiprocessing.Pipe()
-        resource_tracker.ensure_running()  # first, because starting it unblocks the signals
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, fork_server.STOP_SIGNALS)
-        try:
+        with _stop_signals_blocked():
             self._server = processes.start("spawn", fork_server.serve, (other_end,), run_main=False)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
         other_end.close()
 
     def has_room(self, threads: int) -> bool:
@@ -37,7 +37,8 @@ class LocalPool:
 
     def start(self, job: Job) -> None:
         self._running[job.name] = cores_for(job.threads, self.cores)
-        self._exchange(job)
+        self._slots[job.name] = next(n for n in itertools.count() if n not in self._slots.values())
+        self._exchange(job._replace(slot=self._slots[job.name]))
 
     def stop(self, name: str) -> None:
         self._exchange(name)
@@ -46,7 +47,7 @@ class LocalPool:
         self._exchange(seconds=0 if self._ended else seconds)
         ended, self._ended = self._ended, []
         for name, _ in ended:
-            del self._running[name]
+            del self._running[name], self._slots[name]
         return ended
 
     def close(self) -> None:
@@ -67,3 +68,17 @@ class LocalPool:
             raise RunError(
                 "The process that starts the runs has died. The same command resumes."
             ) from None
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """A block whose new processes start with those signals blocked. Windows cannot block any."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # first, because starting it unblocks the signals
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, fork_server.STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

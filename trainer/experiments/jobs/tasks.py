@@ -29,7 +29,7 @@ from trainer.experiments.jobs.job import (
 )
 from trainer.run.build import build_run
 from trainer.run.environments import training_factory
-from trainer.run.hardware import limit_threads
+from trainer.run.hardware import limit_threads, prefers_gpu, use_gpu
 from trainer.run.settings import Settings
 from trainer.run.stored_config import effective_config, is_users_setting
 from trainer.system.machine import DEFAULT_THREAD_LIMIT
@@ -45,6 +45,7 @@ def perform(job: Job) -> Outcome:
     warnings = _Warnings()
     try:
         _redirect_output(job, warnings)
+        use_gpu(job.slot)
         value = {"describe": _describe, "rehearse": _rehearse, "train": _train}[job.task](job)
         return Outcome(DONE, value=value, warnings=tuple(warnings.lines))
     except ConfigError as error:
@@ -96,6 +97,7 @@ def _rehearse(job: Job) -> Rehearsal:
             is_large and is_eager_alone and not settings.num_threads,
             algorithm.depends_on_length,
             tuple(unused_bindings(config, settings)),
+            any(prefers_gpu(agent.algorithm.spec) for agent in run.agents),
         )
 
 

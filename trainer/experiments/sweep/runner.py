@@ -16,6 +16,8 @@ from trainer.experiments.jobs.job import ALL_THREADS, DONE, Job, Outcome, Rehear
 from trainer.experiments.jobs.scheduler import Scheduler
 from trainer.experiments.machines import Machines
 from trainer.experiments.records import SEED, Metrics, is_finished, literal
+from trainer.experiments.report import ranking
+from trainer.experiments.report.comparison import compare
 from trainer.experiments.sweep import grid, plans, validation
 from trainer.experiments.sweep.folder_allocator import FolderAllocator
 from trainer.experiments.sweep.grid import Axis, Point
@@ -87,6 +89,8 @@ def sweep(
     plans.record(folder, labels, [run.job.name for run in runs], index)
     _train(scheduler, runs, folder)
     if index is None:
+        with contextlib.suppress(ConfigError):  # No run has logged anything to rank by.
+            say(f"\n{ranking.render(compare([str(run.job.folder) for run in runs]))}\n")
         say(f"Compare them with: rl-trainer report {shlex.quote(str(folder))} --to=report.html")
 
 
@@ -100,6 +104,7 @@ def _plan(
         seed,
         may_extend=not rehearsal.depends_on_length,
     )
+    recipe = recipe._replace(prefers_gpu=rehearsal.prefers_gpu)
     if spare_threads and rehearsal.same_on_one_thread:
         job = recipe.job(folder, seed, 1, validation.on_threads(1))
     else:

@@ -28,12 +28,13 @@ class Recipe(NamedTuple):
     point: Point
     statements: Statements
     description: Description
+    prefers_gpu: bool = False  # which only a rehearsal shows
 
     def job(self, folder: Path, seed: int, threads: int, *bindings: Binding) -> Job:
         """The job that trains one seed. `threads` is an expectation, and sets nothing."""
         seeding = Binding("", "train_rl", "seed", seed, "--seeds")
         statements = self.statements.followed_by(*bindings, seeding)
-        return Job(folder.name, "train", statements, folder, threads)
+        return Job(folder.name, "train", statements, folder, threads, self.prefers_gpu)
 
 
 def describe(scheduler: Scheduler, base: Statements, points: Sequence[Point]) -> list[Recipe]:

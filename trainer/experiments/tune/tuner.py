@@ -80,6 +80,7 @@ class _Tuner:
         recipes = validation.describe(machines.here, self._base.statements, points)
         self._scheduler = machines.for_runs([self._base, *recipes])
         found, *others = validation.rehearse(self._scheduler, [self._base, *recipes], folder)
+        self._base = self._base._replace(prefers_gpu=found.prefers_gpu)
         self._length = found.total_steps or 1
         self._settings = found.description.settings
         if given:
@@ -197,6 +198,7 @@ class _Tuner:
             (start,) = validation.describe(self._here, self._given, [Point(())])
         except ConfigError:  # It binds a scope that only the space uses.
             return []
+        start = start._replace(prefers_gpu=self._base.prefers_gpu)
         finals = self._folder / "finals"
         threads = validation.on_threads(self._threads)
         return [start.job(finals / f"start,seed={s}", s, self._threads, threads) for s in seeds]

@@ -18,12 +18,13 @@ from trainer.envs.spaces import leaves_of, nest_like
 from trainer.envs.spec import MASK, Obs
 from trainer.errors import ConfigError, RunError
 from trainer.networks.actions import NO_REAL_LIMIT
+from trainer.networks.policy import Policy
 from trainer.run.games.controllers import Controller, PolicyController
 from trainer.run.policy_inputs import packed_action
 from trainer.run.process_modes import users_side
 from trainer.run.settings import Settings
 from trainer.run.stored_policy import named_makers, read_policy
-from trainer.storage.checkpoints import find_checkpoint
+from trainer.storage.checkpoints import Checkpoint, find_checkpoint
 from trainer.storage.team_archives import of_agent
 
 RANDOM = "random"
@@ -159,7 +160,7 @@ class FixedAgents:
         agent = game.agents[seat]
         try:
             checkpoint = of_agent(find_checkpoint(folder, "last", ("policy",)), agent, or_only=True)
-            policy = read_policy(checkpoint, *named_makers(self._settings))
+            policy = self._policy_in(checkpoint)
         except ConfigError as error:
             raise ConfigError(f"{setting}, for {agent}: {error.message}", setting) from None
         found = game.specs[seat]
@@ -167,7 +168,7 @@ class FixedAgents:
             policy.spec = policy.spec.with_masks(True)
         differences = spec_differences(found, policy.spec)
         if policy.wrapper_statistics:
-            differences.append("observations are not normalised by wrappers, as that run's were")
+            differences.append("observations would need the statistics of that run's wrappers")
         if differences:
             message = f"The run in {folder} cannot play {agent}, whose {' and '.join(differences)}."
             raise ConfigError(message, setting)
@@ -180,4 +181,22 @@ class FixedAgents:
             self._accelerator,
             self._deterministic,
             numbers=[policy.agent_number],
+        )
+
+    def _policy_in(self, checkpoint: Checkpoint) -> Policy:
+        """The saved policy. A user's encoder or head must be the one that this run has."""
+        saved = checkpoint.read("policy")["description"]
+        encoder, head = named_makers(self._settings)
+        lacks_encoder = saved["encoder_arguments"] is None and encoder is None
+        if not (lacks_encoder or (saved.get("has_own_head") and head is None)):
+            policy = read_policy(checkpoint, encoder, head)
+            built = policy.describe()
+            if (built["encoder"], built["arguments"]["head"]) == (
+                saved["encoder"],
+                saved["arguments"]["head"],
+            ):
+                return policy
+        raise ConfigError(
+            "that run has an encoder or a head of its own, and this one does not have the same. "
+            "Name a function instead, which acts with trainer.load_policy."
         )

@@ -28,6 +28,7 @@ class GameRun(LiveRun):
     takes_advice = False  # The rules read a flat return as a fault, which between rivals it is not.
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for team in self.cycle.teams:
             for number, name in enumerate(team.agents):
                 policy = team.agent.algorithm.policy
@@ -73,6 +74,3 @@ class GameRun(LiveRun):
         team_archives.require_teams(archives, {t.name: t.agents for t in teams}, self.output_dir)
         for team in teams:
             team.agent.load_state_dict(team_archives.of_team(archives, team.name))
-
-    def _note_wrapper_statistics(self) -> None:
-        """Only Gymnasium's wrappers have statistics that the trainer keeps."""

@@ -7,6 +7,7 @@ from trainer.accelerate.capture import Accelerator
 from trainer.envs.differences import spec_differences
 from trainer.envs.games.layout import Game, is_joint
 from trainer.envs.spec import EnvSpec
+from trainer.envs.statistics import Statistics
 from trainer.envs.vector.base import Episode, VecEnv
 from trainer.errors import ConfigError
 from trainer.networks.policy import Policy
@@ -69,9 +70,9 @@ def matches_in(
         learner_sets = [[seat for seat in seats if seat not in sources]]
     if not any(learner_sets):
         raise ConfigError(f"With {_IN_EVALUATION}, no trained agent is left.", _IN_EVALUATION)
-    for seat in set(learner_sets[0]).difference(trained):
+    if untrained := [seat for seat in learner_sets[0] if seat not in trained]:
         raise ConfigError(
-            f"The run has no policy for {game.agents[seat]}. Name it in {_IN_EVALUATION}."
+            f"The run has no policy for {game.agents[untrained[0]]}. Name it in {_IN_EVALUATION}."
         )
 
     deterministic = settings.eval_deterministic
@@ -104,6 +105,11 @@ def _require_fit(game: Game, seats: list[int], policy: Policy) -> None:
             )
 
 
+def _wrapper_statistics(teams: Mapping[str, TeamPolicy]) -> Statistics:
+    """What normalising wrappers had measured in training, which every team's policy holds."""
+    return next(iter(teams.values())).policy.wrapper_statistics
+
+
 class _GamePlayer(Player):
     def running_episodes(self) -> list[Episode]:
         running = zip(super().running_episodes(), self.envs.call("results_so_far"), strict=True)
@@ -123,6 +129,7 @@ class GameEvaluator:
         self.every = settings.eval_every
         self._settings = settings
         self._envs = envs
+        self._teams = teams
         with generators.seeded(0):
             self._matches = matches_in(envs.spec, teams, settings, envs.n_envs, accelerator)
 
@@ -142,6 +149,7 @@ class GameEvaluator:
         self, seed: int, each_step: Callable[[], object] = lambda: None
     ) -> list[tuple[Episode, Learners]]:
         """Play `eval_episodes`, which go to the matches in turn."""
+        self._envs.load_statistics(_wrapper_statistics(self._teams), frozen=True)
         total, count = self._settings.eval_episodes, len(self._matches)
         played: dict[int, tuple[Episode, Learners]] = {}
         for number, (lineup, learners) in enumerate(self._matches):
@@ -168,6 +176,7 @@ class GameFilmer:
         self.every = settings.eval_every
         self._settings = settings
         self._camera = camera
+        self._teams = teams
         eager = Accelerator(False, device=device)
         with generators.seeded(0):
             self._lineup = matches_in(camera.spec, teams, settings, 1, eager)[0].lineup
@@ -175,7 +184,7 @@ class GameFilmer:
     def film(self, seed: int) -> Video:
         with generators.seeded(seed):
             self._lineup.restart([0])
-            return self._camera.film(self._lineup, seed)
+            return self._camera.film(self._lineup, _wrapper_statistics(self._teams), seed)
 
     def measure(self, report: EpochReport, each_step: Callable[[], object]) -> None:
         report.videos["eval/video"] = self.film(evaluation_seed(self._settings))

@@ -31,9 +31,15 @@ def add_game_episode(means: Means, prefix: str, episode: Episode, learners: Lear
     """Log the means over all the learners, and each team's return."""
     if whole := of_learners(episode, learners):
         add_episodes(means, prefix, [whole])
-    for name, seats in learners.items():
-        if own := of_seats(episode, seats):
-            means.add(f"{prefix}/team/{name}/episode_return", own.reward)
+    for name, reward in team_returns(episode, learners).items():
+        means.add(f"{prefix}/team/{name}/episode_return", reward)
+
+
+def team_returns(episode: Episode, learners: Learners) -> dict[str, float]:
+    """The mean return of each team that took part."""
+    return {
+        name: own.reward for name, seats in learners.items() if (own := of_seats(episode, seats))
+    }
 
 
 def _means(numbers: list[dict[str, float]]) -> dict[str, float]:

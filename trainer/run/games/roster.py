@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer.envs.completion import agreed
 from trainer.envs.games.layout import Game
+from trainer.envs.spaces import describe
 from trainer.envs.spec import TEAM, EnvSpec
 from trainer.errors import ConfigError, suggestion
 
@@ -62,11 +63,11 @@ def teams_of(game: Game, given: Mapping[Any, Any] | None, fixed: Collection[int]
 
 def team_spec(game: Game, seats: list[int], with_state: bool) -> EnvSpec:
     """The spec of the policy that these seats share."""
-    own = agreed([game.specs[seat].description for seat in seats], None).description
+    own = agreed([game.specs[seat].description for seat in seats], None)
     team: dict[str, Any] = {"size": len(seats), "is_turn_based": game.is_turn_based}
     if with_state:
-        team["state"] = game.state_description or {"Tuple": [own["observation"]] * len(seats)}
-    return EnvSpec(own | {TEAM: team})
+        team["state"] = describe(game.state_space(seats), "observation.state")
+    return EnvSpec(own.description | {TEAM: team})
 
 
 def _team_of_each(game: Game, given: Mapping[Any, Any]) -> dict[int, str]:

@@ -111,6 +111,13 @@ class SelfPlay(Opponents):
     controllers: Sequence[PolicyController]
 
     def __init__(self, pool: OpponentPool, teams: Sequence[Team], means: Means) -> None:
+        algorithm = teams[0].agent.algorithm
+        if algorithm.shares_rewards and len(teams) == 1:
+            raise ConfigError(
+                f"{type(algorithm).__name__} would add up the rewards of the two rivals, who are "
+                "one team. For self-play, use an independent learner such as @PQN or @PPO.",
+                SETTING,
+            )
         self._pool = pool
         self._teams = teams
         self._means = means

@@ -1,0 +1,103 @@
+"""CUDA and MPS, with stand-ins for what they do."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import trainer
+from support.runs import ROOT
+from trainer.accelerate.capture import Accelerator, Captured
+from trainer.envs.spec import EnvSpec
+from trainer.run import generators, hardware
+from trainer.run.settings import Settings
+
+PIXELS, VECTOR = (
+    EnvSpec.of(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+    for shape in ((4, 84, 84), (17,))
+)
+
+
+def test_everything_runs_on_a_stand_in_device(tmp_path):
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot have a device that is written in Python")
+    scenarios = Path(__file__).with_name("device_scenarios.py")
+    options = "-q", "-x", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inside'}"
+    command = [sys.executable, "-m", "pytest", *options, scenarios]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Three GPUs, of which the last is too old for this build of torch."""
+    ones = torch.ones
+
+    def ones_on(size, device):
+        if device == "cuda:2":
+            raise RuntimeError("CUDA error: no kernel image is available\nFor debugging, ...")
+        return ones(size)
+
+    monkeypatch.setattr(torch, "ones", ones_on)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    monkeypatch.setattr(hardware, "_gpu_slot", 0)
+
+
+@pytest.mark.parametrize(
+    ("spec", "device", "slot", "chosen"),
+    [
+        (VECTOR, "auto", 0, "cpu"),
+        (PIXELS, "auto", 0, "cuda"),
+        (PIXELS, "auto", 4, "cuda:1"),
+        (VECTOR, "cuda", 1, "cuda:1"),
+        (VECTOR, "cuda:0", 1, "cuda:0"),
+        (PIXELS, "auto", 2, "cpu"),
+    ],
+)
+def test_the_choice_of_a_device(spec, device, slot, chosen, cards, caplog):
+    hardware.use_gpu(slot)
+    assert hardware.choose_accelerator(Settings(device=device), spec).device == chosen
+    assert torch.backends.cudnn.deterministic == (chosen != "cpu")
+    assert ("no kernel image" in caplog.text) == (slot == 2)
+
+
+def test_a_gpu_that_cannot_compute_is_refused(cards):
+    hardware.check_device("cuda:1")
+    with pytest.raises(trainer.ConfigError, match=r"no kernel image is available\. Use --device"):
+        hardware.check_device("cuda:2")
+
+
+def test_the_generator_of_mps_is_put_back(monkeypatch):
+    own = torch.Generator().manual_seed(1)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", own.get_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", own.set_state)
+    monkeypatch.setattr(torch.mps, "manual_seed", own.manual_seed)
+    with generators.seeded(7):
+        assert own.initial_seed() == 7
+    assert own.initial_seed() == 1
+
+
+@pytest.mark.parametrize("failing", range(1, 7))
+def test_running_out_of_memory_for_a_recordings_copies_leaves_eager_torch(failing, monkeypatch):
+    totals, clone, copies = [torch.zeros(5), torch.zeros(5)], torch.Tensor.clone, []
+
+    def scarce_clone(tensor):
+        copies.append(None)
+        if len(copies) == failing:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return clone(tensor)
+
+    def add():
+        return sum(total.add_(1).sum() for total in totals)
+
+    monkeypatch.setattr(torch.Tensor, "clone", scarce_clone)
+    captured = Captured(add, "add", Accelerator())
+    assert [captured() for _ in range(3)] == [10, 20, 30]
+    assert len(copies) >= failing

@@ -1,0 +1,91 @@
+"""The process that sends a run's folder to a tracker, until its standard input ends.
+
+It asks the record what that holds already, so that after any interruption each epoch is there once.
+"""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import filelock
+
+from trainer.storage.folder import written_settings
+from trainer.trackers.run_reader import RunReader
+from trainer.trackers.tracker import Order, Tracker, own_file
+
+_POLL_SECONDS, _RETRY_SECONDS = 1.0, 30.0
+_LATER = "Whatever is missing is sent when this run next trains."
+
+
+def main() -> None:
+    order = Order(*json.loads(sys.argv[1]))
+    logging.disable(logging.WARNING)  # the clients' remarks
+    has_ended = threading.Event()
+    threading.Thread(target=_watch_trainer, args=(order, has_ended), daemon=True).start()
+    with filelock.FileLock(
+        own_file(order.folder, order.package, "lock")
+    ):  # An older one may linger.
+        has_warned = False
+        while True:
+            is_last_try = has_ended.is_set()
+            try:
+                _send(order, has_ended)
+                return
+            except Exception as error:  # whatever a client raises
+                if is_last_try:
+                    _warn(f"{order.package} failed: {_in_one_line(error)} {_LATER}")
+                    return
+                if not has_warned:
+                    _warn(f"{order.package} failed, and will be tried again: {_in_one_line(error)}")
+                    has_warned = True
+            has_ended.wait(_RETRY_SECONDS)
+
+
+def _send(order: Order, has_ended: threading.Event) -> None:
+    """Open the record, follow the run to its end, and close it."""
+    folder = Path(order.folder)
+    tracker = _opened(order, written_settings(folder))
+    with tempfile.TemporaryDirectory() as scratch:
+        reader = RunReader(folder, Path(scratch))
+        is_last = False
+        while not is_last:
+            is_last = has_ended.wait(_POLL_SECONDS)
+            for epoch in reader.new_epochs():
+                if epoch.number > tracker.last_epoch:
+                    tracker.add(epoch)
+        tracker.finish(reader.final_policy())
+
+
+def _opened(order: Order, settings: dict[str, str]) -> Tracker:
+    if order.package == "wandb":
+        from trainer.trackers.wandb_tracker import WandBTracker
+
+        return WandBTracker(order, settings)
+    from trainer.trackers.mlflow_tracker import MLflowTracker
+
+    return MLflowTracker(order, settings)
+
+
+def _watch_trainer(order: Order, has_ended: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    has_ended.set()
+    time.sleep(order.timeout)
+    _warn(f"{order.package} has not finished within {order.timeout:g} s. {_LATER}")
+    os._exit(1)
+
+
+def _in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") + "."
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    main()
