@@ -84,7 +84,7 @@ def test_the_generator_of_mps_is_put_back(monkeypatch):
     assert own.initial_seed() == 1
 
 
-@pytest.mark.parametrize("failing", range(1, 7))
+@pytest.mark.parametrize("failing", range(1, 6))
 def test_running_out_of_memory_for_a_recordings_copies_leaves_eager_torch(failing, monkeypatch):
     totals, clone, copies = [torch.zeros(5), torch.zeros(5)], torch.Tensor.clone, []
 

@@ -88,7 +88,9 @@ class Recording:
             returned = self._observer.run(fn)
         self.generator_after = generators.get_state(device)
         self.result = None if self._observer.obstacle else self._describe(returned, existed=True)
-        self.returned = map_nest(_detached_copy, returned)
+        self.returned = returned
+        with self._observer.taking_notes():  # With no memory for a copy, the call stays eager.
+            self.returned = map_nest(_detached_copy, returned)
 
     def rewind(self) -> None:
         """Put tensors and the generator back as the run found them."""
