@@ -85,7 +85,9 @@ def variants(peer: str, workload: Workload, cores: int) -> list[str]:
     return backends if peer == "sbx" else [f"{b}/{count}" for b in backends for count in threads]
 
 
-def train(workload: Workload, backend: str, algorithm: Any = None, **settings: Any) -> None:
+def train(
+    workload: Workload, backend: str, algorithm: Any = None, device: str = "cpu", **settings: Any
+) -> None:
     """Ours, until something raises `Finished`."""
     import trainer
 
@@ -105,7 +107,7 @@ def train(workload: Workload, backend: str, algorithm: Any = None, **settings: A
             total_steps=_ENDLESS,
             eval_every=0,
             checkpoint_every=_ENDLESS,
-            device="cpu",
+            device=device,
             **settings,
         )
 
@@ -114,12 +116,23 @@ def ours(name: str, variant: str, watch: Stopwatch) -> None:
     train(WORKLOADS[name], variant, callbacks=[lambda run: watch.read(run.env_steps)])
 
 
-def sb3(name: str, variant: str, watch: Stopwatch, library: str = "stable_baselines3") -> None:
+def sb3(name: str, variant: str, watch: Stopwatch) -> None:
+    train_sb3(WORKLOADS[name], variant, watch)
+
+
+def train_sb3(
+    workload: Workload,
+    variant: str,
+    watch: Stopwatch,
+    library: str = "stable_baselines3",
+    device: str = "cpu",
+) -> None:
+    """Stable-Baselines3, or a `library` with its interface, until `watch` raises `Finished`."""
     import gymnasium as gym
     import torch
     from stable_baselines3.common import env_util, logger, vec_env
 
-    workload, (backend, _, threads) = WORKLOADS[name], variant.partition("/")
+    backend, _, threads = variant.partition("/")
     options: dict[str, Any] = {"n_envs": workload.n_envs, "vec_env_cls": getattr(vec_env, backend)}
     if workload.is_registered:
         options["env_kwargs"] = {"disable_env_checker": True}
@@ -143,7 +156,7 @@ def sb3(name: str, variant: str, watch: Stopwatch, library: str = "stable_baseli
             policy,
             envs,
             policy_kwargs={"net_arch": list(workload.hidden_sizes)},
-            device="cpu",
+            device=device,
             **workload.settings,
         )
         model.set_logger(logger.Logger(None, []))  # or each `learn` makes a folder
@@ -153,7 +166,7 @@ def sb3(name: str, variant: str, watch: Stopwatch, library: str = "stable_baseli
 
 def sbx(name: str, variant: str, watch: Stopwatch) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # and it probes for no cloud accelerator
-    sb3(name, variant, watch, "sbx")
+    train_sb3(WORKLOADS[name], variant, watch, "sbx")
 
 
 def rltools(name: str, variant: str, watch: Stopwatch) -> None:

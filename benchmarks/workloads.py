@@ -87,3 +87,9 @@ WORKLOADS = {
     "sac_hopper": Workload("Hopper-v5", 1, "SAC", _replay(256), (256, 256), 20, 150),
     "td3_hopper": Workload("Hopper-v5", 1, "TD3", _replay(256), (256, 256), 20, 150),
 }
+
+GPU_WORKLOADS = {
+    "ppo_pong": WORKLOADS["ppo_pong"],
+    "wide_sac": Workload("Hopper-v5", 1, "SAC", _replay(512), (1024, 1024), 10, 10),
+    "large_ppo": ppo("Pendulum-v1", 64, 64, 1024, 4)._replace(hidden_sizes=(512,) * 3, epoch=4096),
+}

@@ -11,9 +11,10 @@ from torch import nn
 
 import trainer
 from support import stand_in_device
-from support.envs import Spaces, Walk
+from support.envs import Spaces, Walk, in_tensors
 from support.games import Nim, Shifts
 from support.runs import BOX_ONLY, DISCRETE_ONLY, PAIRS, held, metrics, small, train
+from trainer.algorithms.core import device_replay
 from trainer.run import hardware
 
 ON_DEVICE = {
@@ -29,6 +30,7 @@ MEMORY = {"recurrent": True, "recurrent_size": 4, "sequence_length": 4}
 @pytest.fixture(autouse=True)
 def _known_device(monkeypatch):
     monkeypatch.setattr(hardware, "check_device", lambda name: None)
+    monkeypatch.setattr(device_replay, "free_memory", lambda device: 1 << 30)
 
 
 def task(discrete):
@@ -98,6 +100,12 @@ def test_offline(name, tmp_path):
 )
 def test_games_and_bonuses(settings, tmp_path):
     train(tmp_path, **settings | ON_DEVICE | {"n_epochs": 2})
+
+
+def test_a_vector_environment_on_the_device_gets_its_actions_there(tmp_path):
+    kwargs = {"device": stand_in_device.NAME}
+    train(tmp_path, env_class=in_tensors, env_kwargs=kwargs, **ON_DEVICE)
+    assert metrics(tmp_path)[0]["eval/episode_return"] > 7
 
 
 def test_what_a_user_made_on_the_cpu_is_moved(tmp_path):

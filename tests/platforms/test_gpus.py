@@ -10,9 +10,13 @@ import torch
 from gymnasium import spaces
 
 import trainer
-from support.runs import ROOT
+from support.envs import in_tensors
+from support.runs import ROOT, metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
+from trainer.algorithms.core import device_replay
 from trainer.envs.spec import EnvSpec
+from trainer.envs.vector.base import Step
+from trainer.experience.ring import Experience
 from trainer.run import generators, hardware
 from trainer.run.settings import Settings
 
@@ -101,3 +105,60 @@ def test_running_out_of_memory_for_a_recordings_copies_leaves_eager_torch(failin
     captured = Captured(add, "add", Accelerator())
     assert [captured() for _ in range(3)] == [10, 20, 30]
     assert len(copies) >= failing
+
+
+def test_a_vector_environment_of_tensors_gets_tensors_unless_it_was_written_for_arrays(
+    tmp_path, caplog
+):
+    settings = {"env_class": in_tensors, "accelerate": False}
+    train(tmp_path / "tensors", **settings)
+    assert "gets arrays" not in caplog.text
+    train(tmp_path / "arrays", env_kwargs={"takes_arrays": True}, **settings)
+    assert "gets arrays" in caplog.text
+    assert metrics(tmp_path / "tensors") == metrics(tmp_path / "arrays")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_devices_copy_of_replay_gives_the_rings_own_batches(seed):
+    rng = np.random.default_rng(seed)
+    layout = {"frames": ((3, 2), np.dtype(np.uint8)), "x": ((), np.dtype(np.float32))}
+    ring = Experience(layout, ((), np.dtype(np.int64)), 2, 9, stacked=["frames"])
+    copy, frames = device_replay.DeviceObservations(ring, "cpu"), np.zeros((2, 3, 2), np.uint8)
+    ring.begin({"frames": frames, "x": rng.random(2)})
+    for _ in range(60):
+        final = np.concatenate(
+            [frames[:, 1:], rng.integers(256, size=(2, 1, 2), dtype=np.uint8)], 1
+        )
+        ended = rng.random(2) < 0.2
+        frames = np.where(
+            ended[:, None, None], rng.integers(256, size=final.shape, dtype=np.uint8), final
+        )
+        obs, final_obs = ({"frames": x, "x": rng.random(2)} for x in (frames, final))
+        ring.add(
+            np.zeros(2),
+            Step(obs, np.zeros(2), ended, ended & False, final_obs, list(ended.nonzero()[0])),
+        )
+        if rng.random() < 0.7:
+            continue
+        indices, steps = np.arange(ring.start, ring.end), int(rng.integers(1, 4))
+        batches = []
+        for ring.on_device in (None, copy):
+            batches.append(ring.batch(indices, 0.9, steps))
+        for name in layout:
+            assert (batches[1].obs[name].numpy() == batches[0].obs[name]).all()
+            assert (batches[1].next_obs[name].numpy() == batches[0].next_obs[name]).all()
+
+
+@pytest.mark.parametrize("free", [0, 1 << 30])
+def test_replay_goes_to_the_device_where_it_fits_and_changes_no_result(free, tmp_path, monkeypatch):
+    settings = {"algorithm": small("SAC"), "accelerate": False, "n_epochs": 2}
+    train(tmp_path / "host", **settings)
+    reads, read = [], device_replay.DeviceObservations.read
+    monkeypatch.setattr(device_replay, "free_memory", lambda device: free)
+    monkeypatch.setattr(
+        device_replay.DeviceObservations, "read", lambda *args: reads.append(1) or read(*args)
+    )
+    for epochs in (1, 2):
+        train(tmp_path / "device", **settings | {"n_epochs": epochs})
+    assert bool(reads) == bool(free)
+    assert metrics(tmp_path / "device")[-1] == metrics(tmp_path / "host")[-1]

@@ -338,3 +338,21 @@ class Partner(Walk):
             time.sleep(1e-4)
         time.sleep(0.002 * self.rank)
         return super().step(action)
+
+
+def in_tensors(num_envs, device="cpu", takes_arrays=False):
+    """CartPoles that give tensors on a device, and take only tensors there, or only arrays."""
+    import torch
+
+    class Converting(gym.vector.VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            obs, info = self.env.reset(seed=seed)
+            return torch.tensor(obs, device=device), info
+
+        def step(self, actions):
+            actions = torch.from_numpy(actions) if takes_arrays else actions
+            assert actions.device.type == device
+            *arrays, info = self.env.step(actions.cpu().numpy())
+            return *(torch.tensor(x.astype("f"), device=device) for x in arrays), info
+
+    return Converting(gym.make_vec("CartPole-v1", num_envs, "sync"))

@@ -40,9 +40,14 @@ class FrameStacks:
         breaks = np.append(True, ~overlaps | (np.diff(places) != self._n_envs))
         self.whole.put_many(places[breaks], {"stack": stacks[breaks]})
 
+    def sources(self, places: np.ndarray) -> np.ndarray:
+        """The places of each stack's frames, as [stack, frame]."""
+        size = len(self._frames) * self._n_envs
+        return (places[:, None] - self._n_envs * np.arange(self._depth)[::-1]) % size
+
     def read(self, places: np.ndarray) -> np.ndarray:
         frames = self._frames.reshape(-1, *self._frames.shape[2:])
-        sources = (places[:, None] - self._n_envs * np.arange(self._depth)[::-1]) % len(frames)
+        sources = self.sources(places)
         stacks = frames.take(sources, axis=0)
         entries = self.whole.entries.take(sources)
         for i, position in zip(*entries.nonzero(), strict=True):  # the newest whole stack wins

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,6 +29,13 @@ def with_extras(step: Step, extras: Mapping[str, np.ndarray]) -> Step:
 def extra_key(name: str) -> str:
     """The key under which a policy's extra value travels in a step's `info`."""
     return f"extra {name}"
+
+
+class ObservationCopy(Protocol):
+    """A ring's observations, kept somewhere else too."""
+
+    def read(self, first: np.ndarray, last: np.ndarray, following: np.ndarray) -> tuple[Obs, Obs]:
+        """The observations at the places `first`, and those that came after `last`."""
 
 
 class Experience:
@@ -68,6 +75,7 @@ class Experience:
         self.reward_scale = 1.0  # applied when rewards are read, as is the limit
         self.reward_limit = math.inf
         self.any_skipped = False
+        self.on_device: ObservationCopy | None = None  # from which batches then take theirs
         depth = max((observations[name][0][0] for name in stacked), default=1)
         self._rows = steps + depth  # with the current observation, and an old stack's frames
         self._size = self._rows * n_envs  # a place in the ring is an index modulo this
@@ -297,12 +305,16 @@ class Experience:
         reward, discount, ones, first, last, following = self._follow(
             "reward", indices, steps, gamma, self.reward_scale, self.reward_limit
         )
+        if self.on_device:
+            obs, next_obs = self.on_device.read(first, last, following)
+        else:
+            obs, next_obs = self._obs_at(first), self._obs_after(last, following)
         batch = Batch(
-            self._obs_at(first),
+            obs,
             self._read("action", first),
             reward,
             discount,
-            self._obs_after(last, following),
+            next_obs,
             ones if weight is None else weight,
             indices,
         )
@@ -314,6 +326,25 @@ class Experience:
         }
         extras = self._read_each(self._extra_columns, first)
         return batch._replace(info=info or NO_INFO, extras=extras or NO_EXTRAS)
+
+    def observation_columns(self) -> dict[str, np.ndarray]:
+        """Each leaf by place. That of a stack holds single frames."""
+        return {name: self._flat[name] for name in self._finals.pool}
+
+    def sources(self, name: str, places: np.ndarray) -> np.ndarray:
+        """Where these observations lie in a leaf's column, unless they are kept apart."""
+        return self._stacks[name].sources(places) if name in self._stacks else places
+
+    def is_kept_apart(self, places: np.ndarray) -> np.ndarray:
+        """Whether the observation at each place has frames that are not in the column."""
+        is_apart = np.zeros(len(places), bool)
+        for stacks in self._stacks.values():
+            is_apart |= stacks.whole.entries[stacks.sources(places)].any(1)
+        return is_apart
+
+    def has_final(self, places: np.ndarray) -> np.ndarray:
+        """Whether the step at each place led to a final observation."""
+        return self._finals.entries[places] != 0
 
     @property
     def oldest_needed(self) -> int:

@@ -227,6 +227,8 @@ def _can_learn_during_a_step(agent: Agent) -> bool:
     algorithm = agent.algorithm
     if not isinstance(algorithm, OffPolicy) or type(agent.experience) is not Experience:
         return False
+    if agent.experience.on_device:  # whose copy reads the newest row
+        return False
     is_our_sampler = type(getattr(algorithm, "replay", None)).__module__.startswith("trainer.")
     return is_our_sampler and has_simple_state(algorithm.collecting_policy.head)
 

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from trainer.algorithms.core.algorithm import Algorithm
 from trainer.algorithms.core.clock import Clock
+from trainer.algorithms.core.device_replay import DeviceObservations
 from trainer.algorithms.core.learner import Metrics, Sizes
 from trainer.config.setting_types import FIXED, Count, CountOrZero, Fraction, Reference, convert
 from trainer.experience.batches import Batch
+from trainer.experience.hindsight import Hindsight
 from trainer.experience.ring import Experience
 from trainer.experience.samplers import Batches, Uniform
 from trainer.experience.storage import is_large
@@ -87,7 +89,11 @@ class OffPolicy(Algorithm):
         self.replay = self._make_sampler()
         layout = self.spec.observation_layout() | {"action": self.spec.action_layout()}
         too_large = dataset_rows > 0 and is_large(layout, steps * self.n_envs)
-        return self.make_ring(steps, "buffer_size", on_disk=self.storage == "disk" or too_large)
+        ring = self.make_ring(steps, "buffer_size", on_disk=self.storage == "disk" or too_large)
+        device = self.setup.accelerator.device
+        if self._needs_no_arrays() and DeviceObservations.fit(ring, device):
+            ring.on_device = DeviceObservations(ring, device)
+        return ring
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:
         due = self.updates_due(experience, clock)
@@ -132,11 +138,18 @@ class OffPolicy(Algorithm):
         """By tag, a loss for each row of data that an offline run does not train on."""
         return {}
 
+    def _needs_no_arrays(self) -> bool:
+        """Whether a batch's observations go straight to `update`, and so may be tensors already."""
+        kind = type(self)
+        parts: list[Any] = [kind.learn, kind.learn_from, type(self.replay)]
+        are_ours = all(part.__module__.startswith("trainer.") for part in parts)
+        return are_ours and not isinstance(self.replay, Hindsight)
+
     def _only_updates(self, experience: Experience) -> bool:
         """Whether nothing happens between updates, so that their batches can be drawn together."""
         is_plain = getattr(self.learn_from, "__func__", None) is OffPolicy.learn_from
         are_ours = type(self.replay) is Uniform and type(experience) is Experience
-        return is_plain and are_ours and not experience.any_skipped
+        return is_plain and are_ours and not experience.any_skipped and not experience.on_device
 
     def _make_sampler(self) -> Uniform:
         sampler = self.sampler or self.default_sampler()

@@ -33,6 +33,7 @@ from trainer.envs.vector.autoreset import Mode
 from trainer.envs.vector.base import Episode, Step, VecEnv
 from trainer.envs.vector.buffers import Buffers, LastInfos
 from trainer.envs.vector.group import EnvError
+from trainer.envs.vector.tensors import TensorExchange, as_arrays
 from trainer.errors import ConfigError
 from trainer.system.seeds import derive_seed
 
@@ -78,7 +79,7 @@ class VectorAdapter(VecEnv):
         actions = nest_like(self.spec.action_space, iter(self.spec.unpack_leaves(action)))
         self._steps += 1
         try:
-            obs, reward, terminated, truncated, info = self._env.step(actions)
+            obs, reward, terminated, truncated, info = self._exchange.step(actions)
             skipped = self._resetting
             self._resetting = []
             buffers.reward[...] = np.ravel(reward)
@@ -191,6 +192,7 @@ class VectorAdapter(VecEnv):
         """The environment, which is made when it is first needed."""
         if self._env is None:
             self._env = self._make()
+            self._exchange = TensorExchange(self._env, self._factory.name)
         return self._env
 
     def _undo_unplayed_reset(self) -> None:
@@ -234,7 +236,7 @@ class VectorAdapter(VecEnv):
 
     def _reset(self, seed: int) -> Obs:
         env = self._made()
-        obs, info = env.reset(seed=seed)
+        obs, info = self._exchange.reset(seed)
         self.n_envs = env.num_envs
         self._mode = self._mode or autoreset.declared_mode(env, self._factory.autoreset_mode)
         self._masks = self._layers.find("action_masks")
@@ -315,7 +317,7 @@ class VectorAdapter(VecEnv):
             if self.spec.mask_in_observation:
                 given = np.concatenate(self.spec.mask_parts(self._buffers.obs), 1)
             else:
-                given = self._masks() if self._masks else info[MASK]
+                given = as_arrays(self._masks()) if self._masks else info[MASK]
             masks[...] = self._mask_rows(given)
             stuck = ~allows_an_action(masks, self.spec.choices)
             if (bad := stuck & ~may_be_last).any():
@@ -347,7 +349,7 @@ class VectorAdapter(VecEnv):
         if self._mode == Mode.NEXT_STEP:
             self._resetting = rows
         else:
-            obs, fresh_info = self._env.reset(options={"reset_mask": ended})
+            obs, fresh_info = self._exchange.reset_some(ended)
             kept = buffers.obs[MASK].copy() if self.spec.masked else None
             self._write(obs, fresh_info, may_be_last=~ended)
             if kept is not None:  # the reset's info speaks only of those that were reset
