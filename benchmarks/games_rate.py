@@ -2,7 +2,9 @@
 
 import argparse
 import concurrent.futures
+import functools
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -16,12 +18,13 @@ from benchmarks.processes import ROOT
 from trainer.system.machine import usable_cores
 
 CONFIGS = ("mappo_simple_spread", "vdn_simple_spread")
-_STEPS = 8000  # in a turn
+_STEPS = 2400  # in a turn
+_own_env = functools.cache(simple_spread_v4.parallel_env)  # Making it is not timed.
 
 
 def step_bare(steps: int) -> None:
-    """Step one environment with actions that are drawn beforehand."""
-    env = simple_spread_v4.parallel_env()
+    """Step this process's environment with actions that are drawn beforehand."""
+    env = _own_env()
     env.reset(seed=0)
     for actions in np.random.default_rng(0).integers(5, size=(steps, 3)).tolist():
         env.step(dict(zip(env.agents, actions, strict=True)))
@@ -37,22 +40,23 @@ def _bare_rate(pool: concurrent.futures.Executor, cores: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.games_rate", description=__doc__)
-    parser.add_argument("--turns", type=int, default=5, help="of each side (default: 5)")
+    parser.add_argument("--turns", type=int, default=15, help="of each side (default: 15)")
     turns, cores = parser.parse_args().turns, usable_cores()
     for name in dir(trainer):  # which registers them with gin
         getattr(trainer, name)
-    gin.add_config_file_search_path(str(ROOT / "configs"))
+    os.chdir(ROOT / "configs")  # where gin finds what they include
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(cores, context) as pool:
-        _bare_rate(pool, cores)  # The first turn of each side is not timed.
+        _bare_rate(pool, cores)  # The first turn is not timed.
         for config in CONFIGS:
             gin.clear_config()
-            gin.parse_config_file(f"{config}.gin")
+            gin.parse_config_file(str(ROOT / "configs" / f"{config}.gin"))
             with (
                 tempfile.TemporaryDirectory() as folder,
                 trainer.Run(folder, steps_per_epoch=_STEPS, eval_every=0) as run,
             ):
-                run.train_epoch()
+                for _ in range(3):  # in which it compiles
+                    run.train_epoch()
                 rates = [
                     (run.train_epoch()["timing/fps"], _bare_rate(pool, cores)) for _ in range(turns)
                 ]

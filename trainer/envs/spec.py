@@ -135,6 +135,9 @@ class EnvSpec:
             return _into_space(packed.reshape(len(packed), *first.shape), first)
         unpacked = self.unpack_leaves(packed)
         kinds = [isinstance(leaf.space, spaces.Discrete) for leaf in self.actions]
+        space = self.action_space
+        if isinstance(space, spaces.Tuple) and all(isinstance(x, spaces.Discrete) for x in space):
+            return list(zip(*unpacked, strict=True))  # the usual joint action of a game
         return [
             nest_like(
                 self.action_space,
@@ -173,6 +176,8 @@ class BadOutputError(ValueError):
 
 def as_leaf(value: Any, leaf: Leaf) -> np.ndarray:
     """`value` with the leaf's shape. It is never broadcast."""
+    if type(value) is np.ndarray and value.dtype == leaf.dtype and value.shape == leaf.shape:
+        return value
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise BadOutputError(f"{leaf.name} is {value!r}, not numbers")

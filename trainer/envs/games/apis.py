@@ -65,11 +65,11 @@ class Parallel(GameApi):
         ]
 
     def step(self, actions: dict[Any, Any]) -> list[Report]:
-        acted = list(actions)  # The environment may change the dict.
+        acted = dict.fromkeys(actions)  # The environment may change the dict.
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         present = dict.fromkeys(self.env.agents)
         reports = []
-        for agent in dict.fromkeys(acted) | present:
+        for agent in acted | present:
             terminated = bool(terminations.get(agent, False))
             truncated = bool(truncations.get(agent, False))
             if not (terminated or truncated or agent in present):

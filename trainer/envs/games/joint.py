@@ -137,7 +137,7 @@ class JointEnv:
         info |= dict.fromkeys(self._info_keys, 0.0)  # The backend asks, but the table has them.
         if is_over := not self._acting:
             info[RESULTS] = self._results()
-        return self._obs, float(self._table[:, REWARD].sum()), is_over, False, info
+        return self._obs, sum(self._table[:, REWARD].tolist()), is_over, False, info
 
     def results_so_far(self) -> dict[str, float]:
         """The numbers that the last info would hold, if the episode ended now."""
@@ -189,7 +189,8 @@ class JointEnv:
             self._obs[seat.name] = report.observation
         elif not has_ended:
             raise BadOutputError("there is no observation")
-        self._take_mask(seat, report, has_ended)
+        if report.info or seat.has_mask_in_observation or seat.has_had_a_mask:
+            self._take_mask(seat, report, has_ended)
         if has_ended:
             row[PRESENT] = 1  # for its final observation
             row[TERMINATED if report.terminated else TRUNCATED] = 1
@@ -240,7 +241,7 @@ def _checked_agents(agents: list[Any] | None, name: str) -> list[Any]:
 
 def _as_finite_reward(given: Any) -> float:
     try:
-        reward = as_reward(given)
+        reward = given if type(given) is float else as_reward(given)
     except (TypeError, ValueError):
         raise BadOutputError(f"the reward is {given!r}, not one number") from None
     if not math.isfinite(reward):
