@@ -7,7 +7,6 @@ import argparse
 import functools
 import json
 import statistics
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ import numpy as np
 from pettingzoo.utils import BaseWrapper
 
 import trainer
-from benchmarks.processes import ENTRY, ROOT, output_of
+from benchmarks.processes import ENTRY, output_of
 
 EPISODES = 1000
-_OPPONENTS = "board_opponents"  # in examples/
+_OPPONENTS = "examples.board_opponents"
 
 
 class RandomOpening(BaseWrapper):
@@ -100,7 +99,6 @@ def main() -> None:
     if unknown := set(options.configs) - set(TRIALS):
         parser.error(f"no config {', '.join(unknown)}; the choices are {', '.join(TRIALS)}")
 
-    sys.path.append(str(ROOT / "examples"))
     flags = ["--vec_env_class=DummyVecEnv", "--num_threads=1"] if options.one_core else []
     for name in options.configs or TRIALS:
         for seed in options.seeds:

@@ -1,6 +1,6 @@
 """Fixed opponents for PettingZoo's tic-tac-toe and Connect Four.
 
-    train_rl.eval_fixed_agents = {'*': 'board_opponents:two_moves_ahead'}
+    train_rl.eval_fixed_agents = {'*': 'examples.board_opponents:two_moves_ahead'}
 
 Each chooses at random among the moves that it finds equally good.
 """

@@ -6,11 +6,13 @@ python examples/play.py runs/tictactoe
 
 import argparse
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pettingzoo
 
+sys.path.append(str(Path(__file__).parents[1]))  # for a checkout that is not installed
 import trainer
 
 GAMES = {"tictactoe": "classic/tictactoe-v3", "connect_four": "classic/connect_four-v3"}

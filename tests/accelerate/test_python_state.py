@@ -190,6 +190,7 @@ def test_torchs_modes_are_watched():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_falls_back_by_name():
     module = nn.Sequential(torch.jit.script(nn.Linear(4, 2)))
     fn = capture(module)

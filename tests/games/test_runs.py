@@ -220,8 +220,7 @@ def test_a_person_plays_in_the_terminal(tmp_path):
     train(tmp_path, env_name="classic/tictactoe", n_epochs=1, eval_every=0, accelerate=False)
     typed = "x\n" + "\n".join("123456789") * 5
     command = [sys.executable, ROOT / "examples" / "play.py", tmp_path]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    out = subprocess.check_output(command, input=typed, text=True, env=environment)
+    out = subprocess.check_output(command, input=typed, text=True)
     assert "1 2 3\n4 5 6\n7 8 9" in out and "Choose one of 1, 2" in out
     assert out.splitlines()[-1] in ("You win.", "You lose.", "A draw.")
 

@@ -12,9 +12,9 @@ from tensorboard.plugins.hparams import summary_v2 as hparams
 
 _CATEGORIES = {
     "Returns": r"(train|eval)/(team/.*/)?episode_return|self_play/rating",
-    "Lengths": r"(train|eval)/episode_length",
-    "Losses": r"loss/.*",
     "Speed": r"timing/(fps|collect_time|update_time)",
+    "Losses": r"loss/.*",
+    "Lengths": r"(train|eval)/episode_length",
 }
 
 
