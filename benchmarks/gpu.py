@@ -6,8 +6,6 @@ Every part has a time limit, so that the whole takes under 8 minutes.
 import argparse
 import contextlib
 import json
-import os
-import signal
 import subprocess
 import sys
 
@@ -46,12 +44,11 @@ def _output_within(seconds: float, *arguments: str) -> tuple[str, bool]:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
     ) as process:
         try:
             return process.communicate(timeout=seconds)[0], process.returncode == 0
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # with its workers
+            process.kill()  # Its workers end with it.
             return f"{process.communicate()[0]}\nIt did not end within {seconds:g} s.", False
 
 

@@ -137,6 +137,8 @@ class Run:
         self._require_usable("train")
         if self.is_finished:
             say(self._finished_already())
+            with self._run.process_state:
+                self._run.callbacks.catch_up(self._run.view())
         else:
             with self._training() as stop:
                 while not self.is_finished:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import trainer
+from support.envs import in_tensors
 from support.runs import PAIRS, metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.checking import MismatchError, checked_run
@@ -76,3 +77,9 @@ def test_a_run_moves_between_devices(name, tmp_path):
         policy = trainer.load_policy(tmp_path)
         assert policy.act(np.zeros(3, "f")) in policy.action_space
     assert [row["epoch"] for row in metrics(tmp_path)] == [1, 2, 3]
+
+
+@needs_gpu
+def test_a_vector_environment_on_the_gpu_gets_its_actions_there(tmp_path):
+    train(tmp_path, env_class=in_tensors, env_kwargs={"device": "cuda"}, device="cuda")
+    assert metrics(tmp_path)[-1]["eval/episode_return"] > 7

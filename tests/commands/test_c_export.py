@@ -27,8 +27,8 @@ BRIEF = {"n_epochs": 1, "eval_every": 0, "accelerate": False}
 def output_of(program, folder, optimization="-O2"):
     """The numbers that a program prints. It must compile without a single warning."""
     (folder / "main.c").write_text(program)
-    flags = f"-std=c99 {optimization} -Wall -Wextra -pedantic -Werror main.c -o main.exe -lm"
-    subprocess.run([*COMPILER, *flags.split()], cwd=folder, check=True)
+    flags = f"-std=c99 {optimization} -Wall -Wextra -pedantic -Werror main.c -o main.exe"
+    subprocess.run([*COMPILER, *flags.split(), *c_export.LINKING], cwd=folder, check=True)
     return np.array(subprocess.check_output([folder / "main.exe"]).split(), float)
 
 

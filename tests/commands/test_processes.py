@@ -2,12 +2,16 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
 
 import trainer
 from support.runs import metrics, shared_files, start, survivors
+
+if sys.platform != "linux":
+    pytest.skip("it reads signals and shared memory as Linux has them", allow_module_level=True)
 
 CONFIG = """
 train_rl.env_class = 'support.envs:Faulty'

@@ -1,7 +1,6 @@
 """A bonus inside a run: what it reaches, resuming, freezing, and bad input."""
 
 import functools
-import os
 import re
 import shutil
 import signal
@@ -47,7 +46,7 @@ def signalled(monkeypatch):
         def disturbed(self, action, step):
             add(self, action, step)
             if self.time in times:
-                os.kill(os.getpid(), signal.SIGTERM)
+                signal.raise_signal(signal.SIGTERM)
 
         monkeypatch.setattr(Experience, "add", disturbed)
         for _ in times:

@@ -13,6 +13,7 @@ import pytest
 import trainer
 from support import envs as test_envs
 from support.runs import metrics, shared_files, train
+from support.systems import needs_posix
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector import shared_memory, subproc
 from trainer.system.machine import usable_cores
@@ -162,6 +163,7 @@ def test_later_resets_make_no_new_shared_file(monkeypatch):
         np.testing.assert_equal(play(envs, 0), first)
 
 
+@needs_posix
 @pytest.mark.parametrize("fault", ["raise", "die", "hang"])
 def test_a_restarted_worker_skips_the_broken_step(fault, tmp_path):
     faulty = factory(test_envs.Faulty, fault=fault, at=2, marker=tmp_path / "once")

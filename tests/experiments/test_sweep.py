@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.runs import contents, metrics, start, survivors
+from support.systems import needs_posix
 from trainer.experiments.jobs.job import ALL_THREADS
 from trainer.experiments.jobs.local_pool import LocalPool
 from trainer.experiments.report.comparison import compare
@@ -131,6 +132,7 @@ def test_a_network_that_only_building_calls_is_part_of_the_run(command, config, 
     assert "2 finished earlier" in command("sweep", config, *flags)[1]
 
 
+@needs_posix
 def test_failed_runs_are_reported_and_stop_no_other(command, config, tmp_path):
     status, out, err = command("sweep", config, "--grid=Guess.fault=['raise', 'die', None]")
     assert status == 1 and "2 of 3 runs failed" in err and "SIGKILL" in err
@@ -200,6 +202,7 @@ def test_runs_share_the_cores_by_their_threads():
     assert pool.has_room(64)
 
 
+@needs_posix
 def test_array_jobs_signals_and_a_rerun_add_up_to_the_same_runs(command, config, tmp_path):
     gate, out = tmp_path / "gate", tmp_path / "out"
     flags = config, "--seeds=0-3", f"--config=Guess.gate = '{gate}'"

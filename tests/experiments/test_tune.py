@@ -11,6 +11,7 @@ from optuna.storages import JournalStorage, journal
 
 import trainer
 from support.runs import metrics, start, survivors
+from support.systems import needs_posix
 from trainer.config import registry
 from trainer.config.setting_types import convert
 from trainer.experiments.jobs.job import Description
@@ -68,6 +69,7 @@ def test_fresh_seeds_overrule_a_lucky_trial_and_best_gin_runs_alone(command, cli
     assert metrics("alone")[-1]["my/score"] == 2
 
 
+@needs_posix
 def test_a_poor_trial_is_stopped_after_its_evaluations(command, config, tmp_path):
     """The second trial scores lower, and waits in its third epoch for a signal."""
     (tmp_path / "project/fading.py").write_text(
@@ -110,6 +112,7 @@ def test_pruning_compares_evaluations_at_nearly_equal_steps(
     assert study.report(study.ask().number, [(0.11, 4.0), (share, 4.0)]) == pruned
 
 
+@needs_posix
 def test_a_killed_study_resumes_without_repeats(command, config, tmp_path):
     out, gate = tmp_path / "out", tmp_path / "gate"
     flags = config, SCORE[0], *QUICK, space("{'Guess.score': ('uniform', 0, 1)}")

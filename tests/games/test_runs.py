@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -67,7 +66,7 @@ def test_a_game_resumes_exactly(case, tmp_path, monkeypatch, caplog):
         if self.steps_taken in pending:
             if not pending.pop(self.steps_taken):
                 raise CrashError
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(GameCycle, "collect", disturbed)
     while pending:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import shutil
 import signal
 import time
@@ -138,7 +137,7 @@ def test_stopping_and_extending_neither_repeats_nor_loses(whole, tmp_path, monke
     def disturbed(self, *args):
         add(self, *args)
         if self.time in (21, 22, 37):
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(Experience, "add", disturbed)
     for _ in range(3):

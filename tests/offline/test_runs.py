@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 import shlex
 import signal
@@ -46,7 +45,7 @@ def stop_at(monkeypatch, steps):
         metrics = learn(self, experience, clock)
         if step in pending and clock.gradient_steps >= step:
             pending.remove(step)
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
         return metrics
 
     monkeypatch.setattr(trainer.OffPolicy, "learn", disturbed)

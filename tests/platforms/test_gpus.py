@@ -1,9 +1,11 @@
 """CUDA and MPS, with stand-ins for what they do."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -38,11 +40,11 @@ def test_everything_runs_on_a_stand_in_device(tmp_path):
 
 @pytest.fixture
 def cards(monkeypatch):
-    """Three GPUs, of which the last is too old for this build of torch."""
-    ones = torch.ones
+    """Three GPUs. Those in the list that it gives are too old for this build of torch."""
+    ones, too_old = torch.ones, []
 
     def ones_on(size, device):
-        if device == "cuda:2":
+        if device in too_old:
             raise RuntimeError("CUDA error: no kernel image is available\nFor debugging, ...")
         return ones(size)
 
@@ -50,31 +52,35 @@ def cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
-    monkeypatch.setattr(hardware, "_gpu_slot", 0)
+    return too_old
 
 
 @pytest.mark.parametrize(
-    ("spec", "device", "slot", "chosen"),
-    [
-        (VECTOR, "auto", 0, "cpu"),
-        (PIXELS, "auto", 0, "cuda"),
-        (PIXELS, "auto", 4, "cuda:1"),
-        (VECTOR, "cuda", 1, "cuda:1"),
-        (VECTOR, "cuda:0", 1, "cuda:0"),
-        (PIXELS, "auto", 2, "cpu"),
-    ],
+    ("spec", "too_old", "chosen"),
+    [(VECTOR, [], "cpu"), (PIXELS, [], "cuda"), (PIXELS, ["cuda"], "cpu")],
 )
-def test_the_choice_of_a_device(spec, device, slot, chosen, cards, caplog):
-    hardware.use_gpu(slot)
-    assert hardware.choose_accelerator(Settings(device=device), spec).device == chosen
+def test_auto_takes_a_gpu_that_works_for_pixels(spec, too_old, chosen, cards, caplog):
+    cards += too_old
+    assert hardware.choose_accelerator(Settings(), spec).device == chosen
     assert torch.backends.cudnn.deterministic == (chosen != "cpu")
-    assert ("no kernel image" in caplog.text) == (slot == 2)
+    assert ("no kernel image" in caplog.text) == bool(too_old)
 
 
 def test_a_gpu_that_cannot_compute_is_refused(cards):
+    cards.append("cuda:2")
     hardware.check_device("cuda:1")
     with pytest.raises(trainer.ConfigError, match=r"no kernel image is available\. Use --device"):
         hardware.check_device("cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("visible", "slot", "device", "order"),
+    [("", 4, "auto", "1,2,0"), ("5,6,7", 2, "cuda", "7,5,6"), ("5,6,7", 2, "cuda:0", "5,6,7")],
+)
+def test_a_sweeps_runs_take_the_gpus_in_turn(visible, slot, device, order, cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    hardware.put_gpu_first(slot, device)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == order
 
 
 def test_the_generator_of_mps_is_put_back(monkeypatch):
@@ -116,6 +122,41 @@ def test_a_vector_environment_of_tensors_gets_tensors_unless_it_was_written_for_
     train(tmp_path / "arrays", env_kwargs={"takes_arrays": True}, **settings)
     assert "gets arrays" in caplog.text
     assert metrics(tmp_path / "tensors") == metrics(tmp_path / "arrays")
+
+
+class Counter(gym.vector.VectorEnv):
+    """Counts its steps, in tensors. It was written for actions that are arrays."""
+
+    metadata = {"autoreset_mode": "SameStep"}  # noqa: RUF012
+    single_observation_space, single_action_space = spaces.Box(0, 99, (1,)), spaces.Discrete(2)
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return torch.zeros(self.num_envs, 1), {}
+
+    def step(self, actions):
+        self.count += 1
+        assert isinstance(actions, np.ndarray)
+        no = torch.zeros(self.num_envs)
+        return torch.full((self.num_envs, 1), float(self.count)), no, no, no, {}
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, count):
+        self.count = count
+
+
+def test_one_that_was_written_for_arrays_resumes_where_it_was(tmp_path):
+    settings = {"env_class": Counter, "accelerate": False, "eval_every": 0}
+    counts = []
+    settings["callbacks"] = [lambda run: counts.append(run.envs.call("count")[0])]
+    for epochs in (1, 2):
+        train(tmp_path, n_epochs=epochs, **settings)
+    assert counts == [32, 64]
 
 
 @pytest.mark.parametrize("seed", range(8))

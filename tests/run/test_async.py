@@ -1,6 +1,5 @@
 """--async_mode: the same data, a cycle later."""
 
-import os
 import signal
 import threading
 
@@ -93,7 +92,7 @@ def test_a_stopped_run_loses_and_repeats_no_step(at_step, tmp_path, monkeypatch)
     steps, step = [], envs.Walk.step
 
     def signalling(self, action):
-        steps.append(len(steps) == at_step and os.kill(os.getpid(), signal.SIGTERM))
+        steps.append(len(steps) == at_step and signal.raise_signal(signal.SIGTERM))
         return step(self, action)
 
     monkeypatch.setattr(envs.Walk, "step", signalling)

@@ -147,7 +147,7 @@ def test_a_signal_still_saves_after_an_environment_took_its_handler():
             if Grabbing.steps == 5:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if Grabbing.steps == 9:
-                os.kill(os.getpid(), signal.SIGTERM)
+                signal.raise_signal(signal.SIGTERM)
             return super().step(action)
 
     with pytest.raises(SystemExit):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import shutil
 import signal
 
@@ -51,7 +50,7 @@ def interrupted(monkeypatch):
             for time in pending.keys() & range(before + 1, self.time + 1):
                 if not pending.pop(time):
                     raise CrashError
-                os.kill(os.getpid(), signal.SIGTERM)
+                signal.raise_signal(signal.SIGTERM)
 
         for name in adders:
             monkeypatch.setattr(Experience, name, functools.partialmethod(disturbed, name))

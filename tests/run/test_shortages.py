@@ -4,7 +4,6 @@ import contextlib
 import errno
 import multiprocessing.synchronize
 import os
-import resource
 import tempfile
 import threading
 
@@ -16,12 +15,16 @@ import torch
 import trainer
 from support import envs
 from support.runs import held, metrics, small, train
+from support.systems import needs_linux
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector import shared_memory
 from trainer.experience import storage
 from trainer.experience.datasets.hdf5_output import Hdf5Output
 from trainer.run import sizes
 from trainer.system.machine import free_file_handles
+
+resource = pytest.importorskip("resource")
+pytestmark = needs_linux
 
 
 @contextlib.contextmanager

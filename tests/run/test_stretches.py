@@ -1,7 +1,6 @@
 """Backends that act for themselves, and steps taken during an update, against the plain cycle."""
 
 import functools
-import os
 import signal
 
 import numpy as np
@@ -12,6 +11,7 @@ from gymnasium.spaces import Box
 import trainer
 from support import envs
 from support.runs import held, metrics, small, train
+from support.systems import needs_posix
 from trainer.envs.compiler import checking
 from trainer.envs.compiler.vec_env import CompiledVecEnv
 from trainer.envs.vector import remote_backend
@@ -128,7 +128,7 @@ def test_a_signal_cuts_a_stretch_short_and_the_run_resumes_exactly(
     def signalling(self, share, piece):
         take(self, share, piece)
         if self.steps == 40 and self.taken[share] == 9:
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
             monkeypatch.setattr(Stretch, "take", take)
 
     monkeypatch.setattr(Stretch, "take", signalling)
@@ -148,6 +148,7 @@ def faulty(fault, **kwargs):
     ("fault", "says"),
     [("raise", "raised.*gripper"), ("die", "died.*SIGKILL"), ("hang", "did not answer")],
 )
+@needs_posix
 def test_a_fault_in_a_stretch_names_its_environment(fault, says, stretches, tmp_path):
     backend = subproc(timeout=1.5 if fault == "hang" else None)
     pattern = r"(?s)Environment 1 \(Faulty\) " + says
@@ -156,6 +157,7 @@ def test_a_fault_in_a_stretch_names_its_environment(fault, says, stretches, tmp_
     assert stretches
 
 
+@needs_posix
 @pytest.mark.parametrize("fault", ["raise", "die"])
 def test_a_worker_is_restarted_in_a_stretch_and_one_step_is_left_out(fault, stretches, tmp_path):
     settings = faulty(fault, marker=str(tmp_path / "marker")) | {"eval_every": 0}
@@ -182,7 +184,7 @@ def test_a_signal_ends_a_stretch_in_which_one_worker_waits_for_another(tmp_path,
         """In a whole rollout, worker 0 replies after one step, and worker 1 goes on."""
         if orders.steps == 32:
             orders = orders._replace(seconds=orders.seconds * worker)
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
         return order(self, worker, orders)
 
     monkeypatch.setattr(remote_backend, "_LONGEST_PIECE_SECONDS", 0.2)

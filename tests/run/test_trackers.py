@@ -15,6 +15,7 @@ import trainer
 from support.games import Shifts
 from support.runs import metrics, small, start, train
 from trainer.storage.folder import PLANS_FOLDER
+from trainer.trackers.tracker import own_file
 
 os.environ |= {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 CONFIG = """
@@ -79,6 +80,7 @@ def test_after_a_kill_each_tracker_holds_one_run_with_every_epoch_once(tmp_path,
     expected = [(row["env_steps"], row["loss/value"]) for row in metrics("rates/first")]
     assert len(expected) == 6
 
+    assert own_file("rates/first", "mlflow", "complete").exists()
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path / 'mlflow.db'}")
     (run,) = client.search_runs([client.get_experiment_by_name("rl-trainer").experiment_id])
     history = client.get_metric_history(run.info.run_id, "loss/value")
@@ -137,6 +139,18 @@ def test_a_tracker_that_never_answers_neither_stops_nor_holds_training(tmp_path,
         connections[0].close()
     assert len(metrics(tmp_path)) == 3
     assert "mlflow has not finished within 0.2 s" in capfd.readouterr().err
+
+
+def test_a_finished_run_sends_what_its_tracker_lacks_once(tmp_path, monkeypatch):
+    pytest.importorskip("mlflow")
+    train(tmp_path, n_epochs=1, accelerate=False)
+    starts = []
+    monkeypatch.setattr(trainer.MLflow, "on_start", lambda self, run: starts.append(run.epoch))
+    train(tmp_path, n_epochs=1, callbacks=[trainer.MLflow])
+    own_file(tmp_path, "mlflow", "complete").parent.mkdir()
+    own_file(tmp_path, "mlflow", "complete").touch()
+    train(tmp_path, n_epochs=1, callbacks=[trainer.MLflow])
+    assert starts == [1]
 
 
 def test_a_missing_client_names_its_extra(monkeypatch):

@@ -1,11 +1,14 @@
 """The limits that a process finds, in cgroup trees that are laid out as on real machines."""
 
 import os
-import resource
 
 import pytest
 
+from support.systems import needs_linux
 from trainer.system import machine
+
+resource = pytest.importorskip("resource")
+pytestmark = needs_linux
 
 GB = 10**9
 NO_LIMIT_V1 = 9223372036854771712

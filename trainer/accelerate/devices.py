@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_Module = TypeVar("_Module", bound=nn.Module)
+_Movable = TypeVar("_Movable", nn.Module, Tensor)
 
 
 def to_device(data: np.ndarray | Tensor, device: str | torch.device) -> Tensor:
@@ -16,26 +16,42 @@ def to_device(data: np.ndarray | Tensor, device: str | torch.device) -> Tensor:
     Float64 becomes float32 on a device such as Apple's MPS, which has no float64.
     """
     tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
-    if tensor.dtype == torch.float64 and torch.device(device).type not in ("cpu", "cuda"):
+    if tensor.dtype == torch.float64 and not _has_float64(device):
         tensor = tensor.float()
     return tensor.to(device)
 
 
-def on_default_device(module: _Module) -> _Module:
-    """Move a user's module to the device on which networks are being built.
+def default_device() -> torch.device:
+    """The device on which networks are being built."""
+    return torch.empty(0).device
+
+
+def on_default_device(value: _Movable) -> _Movable:
+    """A user's module or tensor, on the device on which networks are being built.
 
     `with torch.device` misses what comes from `from_numpy` or `torch.load`, or was made earlier.
     """
-    device = torch.get_default_device()
+    device = default_device()
     if device.type == "cpu":
-        return module
-    for part in module.modules():
-        for name, value in list(vars(part).items()):
-            if isinstance(value, Tensor):
-                setattr(part, name, to_device(value, device))
-    if any(x.is_cpu for x in itertools.chain(module.parameters(), module.buffers())):
-        module.float().to(device)
-    return module
+        return value
+    if isinstance(value, Tensor):
+        if not value.is_cpu:
+            return value
+        moved = to_device(value.detach(), device).requires_grad_(value.requires_grad)
+        return (
+            nn.Parameter(moved, value.requires_grad) if isinstance(value, nn.Parameter) else moved
+        )
+    for part in value.modules():
+        for name, held in list(vars(part).items()):
+            if isinstance(held, Tensor):
+                setattr(part, name, on_default_device(held))
+    if any(x.is_cpu for x in itertools.chain(value.parameters(), value.buffers())):
+        (value if _has_float64(device) else value.float()).to(device)
+    return value
+
+
+def _has_float64(device: str | torch.device) -> bool:
+    return torch.device(device).type in ("cpu", "cuda")
 
 
 def staging_array(shape: tuple[int, ...], dtype: np.dtype, device: str) -> np.ndarray:

@@ -356,9 +356,9 @@ class Graph:
         """Have a value computed even if no output needs it, because that has an effect."""
         self._kept.add(value)
 
-    def needed(self, outputs: Sequence[Value]) -> list[Value]:
-        """What `outputs` and the kept values depend on, each value after its inputs."""
-        live = {*outputs, *self._kept}
+    def needed(self, outputs: Sequence[Value], with_effects: bool = True) -> list[Value]:
+        """What `outputs`, and `with_effects` the kept values, depend on, each after its inputs."""
+        live = {*outputs, *(self._kept if with_effects else ())}
         for value in reversed(self._values.values()):
             if value in live:
                 live.update(value.inputs)

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from trainer.envs.spec import MASK
 from trainer.errors import ConfigError, RunError
 from trainer.networks.policy import Policy
 
+LINKING = [] if sys.platform == "win32" else ["-lm"]
 _TRIAL_ROWS = 64
 _MOST_STACK_BYTES = 16_384
 _TEMPLATES = jinja2.Environment(
@@ -110,8 +112,14 @@ def _as_comment(value: object) -> str:
 def c_compiler() -> list[str] | None:
     """The command of a C compiler that takes GCC's options, if there is one."""
     if named := os.environ.get("CC"):
-        return shlex.split(named)
-    return next(([name] for name in ("cc", "gcc", "clang") if shutil.which(name)), None)
+        return [named] if shutil.which(named) else shlex.split(named)
+    found = filter(None, map(shutil.which, ("cc", "gcc", "clang")))
+    return next(([path] for path in found if _works(path)), None)
+
+
+def _works(compiler: str) -> bool:
+    """A Mac without the developer tools has a `cc` that only offers to install them."""
+    return not subprocess.run([compiler, "--version"], capture_output=True, check=False).returncode
 
 
 def run_header(header: str, arguments: dict[str, np.ndarray], compiler: list[str]) -> np.ndarray:
@@ -122,7 +130,8 @@ def run_header(header: str, arguments: dict[str, np.ndarray], compiler: list[str
         Path(folder, "policy.h").write_text(header, "ascii")
         Path(folder, "trial.c").write_text(program, "ascii")
         rows.tofile(Path(folder, "inputs"))
-        flags = "-std=c99 -O1 -Wall -Wextra -pedantic trial.c -o trial.exe -lm".split()
+        flags = "-std=c99 -O1 -Wall -Wextra -pedantic trial.c -o trial.exe".split()
+        flags += LINKING
         for command in ([*compiler, *flags], [str(Path(folder, "trial.exe"))]):
             try:
                 subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from trainer.accelerate.devices import to_device
+from trainer.accelerate.devices import default_device, to_device
 from trainer.envs.spaces import Leaf
 from trainer.envs.spec import EnvSpec, Obs
 from trainer.errors import ConfigError, suggestion
@@ -143,7 +143,7 @@ class Reader(nn.Module):
         """A batch of two valid observations."""
         leaves: list[Any] = [reader.leaf for reader in self.readers]
         values = {leaf.name: np.clip(0, leaf.low, leaf.high).astype(leaf.dtype) for leaf in leaves}
-        device = torch.get_default_device()
+        device = default_device()
         return {name: to_device(np.stack([value, value]), device) for name, value in values.items()}
 
 

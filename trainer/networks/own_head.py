@@ -33,7 +33,8 @@ def make_own_head(
     if not isinstance(head, Head):
         raise ConfigError(f"A head is a subclass of trainer.Head, which {name} is not.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        _try_out(on_default_device(head).eval(), spec, torch.zeros(_ROWS, inputs))
+        on_default_device(head)
+        _try_out(head.eval(), spec, torch.zeros(_ROWS, inputs))
     return head
 
 

@@ -32,6 +32,13 @@ class Ending(Protocol):
 
 
 @runtime_checkable
+class CatchingUp(Protocol):
+    """A tracker, which may have work left although the run is found finished."""
+
+    def catch_up(self, run: RunView) -> object: ...
+
+
+@runtime_checkable
 class Stateful(Protocol):
     """A callback whose state is kept in checkpoints."""
 
@@ -82,6 +89,12 @@ class Callbacks:
                 for callback in self._callbacks:
                     if isinstance(callback, Ending):
                         callback.on_end(run)
+
+    def catch_up(self, run: RunView) -> None:
+        with self._apart(_ENDING, run.epoch):
+            for callback in self._callbacks:
+                if isinstance(callback, CatchingUp):
+                    callback.catch_up(run)
 
     def state_dict(self) -> dict[str, Any]:
         with self._side:

@@ -1,5 +1,6 @@
 """Choose the device and the number of threads."""
 
+import os
 import re
 import threading
 
@@ -17,7 +18,6 @@ from trainer.system.machine import DEFAULT_THREAD_LIMIT, usable_cores
 _PARAMETERS_FOR_THREADS = 100_000  # in the policy; below it, a second eager thread only spins
 _THREAD_POOLS = 3  # two of torch's, and replay's
 _most_threads = 64  # of compiled code, which takes only as many as its work is worth
-_gpu_slot = 0
 
 
 def limit_threads(count: int) -> None:
@@ -26,10 +26,16 @@ def limit_threads(count: int) -> None:
     _most_threads = count
 
 
-def use_gpu(slot: int) -> None:
-    """Have this process's runs take that GPU, counted round, unless they name one."""
-    global _gpu_slot
-    _gpu_slot = slot
+def put_gpu_first(slot: int, device: str) -> None:
+    """Make that GPU, counted round, what 'cuda' means in this process and in those it starts.
+
+    It must come before CUDA is used. A run whose `device` has a number keeps the usual ones.
+    """
+    if device in ("auto", "cuda") and (count := torch.cuda.device_count()) > 1:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",")[:count] if visible else [str(n) for n in range(count)]
+        first = slot % count
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[first:] + names[:first])
 
 
 def check_device(name: str) -> None:
@@ -44,13 +50,8 @@ def check_device(name: str) -> None:
         raise ConfigError(
             f"Torch finds no device '{name}' here. Use --device=cpu.", "train_rl.device"
         )
-    if name.startswith("cuda") and (fault := _fault_of(_numbered(name))):
+    if name.startswith("cuda") and (fault := _fault_of(name)):
         raise ConfigError(f"'{name}' does not work: {fault} Use --device=cpu.", "train_rl.device")
-
-
-def _numbered(device: str) -> str:
-    number = _gpu_slot % max(torch.cuda.device_count(), 1) if device == "cuda" else 0
-    return f"cuda:{number}" if number else device
 
 
 def _fault_of(device: str) -> str | None:
@@ -87,9 +88,9 @@ def check_threads(count: int | None) -> None:
 
 def choose_accelerator(settings: Settings, spec: EnvSpec) -> Accelerator:
     """Where and how the networks run."""
-    device = _numbered(settings.device)
+    device = settings.device
     if device == "auto":
-        device = _numbered("cuda") if prefers_gpu(spec) and torch.cuda.is_available() else "cpu"
+        device = "cuda" if prefers_gpu(spec) and torch.cuda.is_available() else "cpu"
         if device != "cpu" and (fault := _fault_of(device)):
             logging.warning("The GPU does not work, so this run takes the CPU: %s", fault)
             device = "cpu"

@@ -48,6 +48,7 @@ class _Tracking:
         environment = os.environ | _NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:
             self._record = self._record_in(folder)
+            own_file(folder, self.package, "complete").unlink(missing_ok=True)
             order = Order(
                 self.package,
                 str(folder),
@@ -69,8 +70,15 @@ class _Tracking:
 
     def on_end(self, run: "RunView") -> None:
         if self._uploader:
-            self._uploader.communicate()  # It gives up by itself after the timeout.
+            # A byte, since a forked process may hold the pipe open. It gives up after its timeout.
+            self._uploader.communicate(b".")
             self._uploader = None
+
+    def catch_up(self, run: "RunView") -> None:
+        """Send what the record lacks of a run that is finished already."""
+        if not own_file(run.output_dir, self.package, "complete").exists():
+            self.on_start(run)
+            self.on_end(run)
 
     def state_dict(self) -> dict[str, Any]:
         return {"record": self._record}

@@ -1,10 +1,13 @@
 """A run's record in MLflow."""
 
+import getpass
 import os
 import re
+import tempfile
 import time
 from pathlib import Path
 
+import filelock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
@@ -20,7 +23,8 @@ class MLflowTracker:
 
     def __init__(self, order: Order, settings: dict[str, str]) -> None:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # The uploader tries again.
-        self._client = client = MlflowClient(order.options["tracking_uri"])
+        with _only_one_here():  # Runs of a sweep would each create the tables of a new store.
+            self._client = client = MlflowClient(order.options["tracking_uri"])
         name = order.options["experiment"] or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         experiment = self._experiment_called(name or DEFAULT_PROJECT)
         found = client.search_runs([experiment], f"tags.{_RECORD_TAG} = '{order.record}'")
@@ -58,6 +62,13 @@ class MLflowTracker:
                 if (found := self._client.get_experiment_by_name(name)) is None:
                     raise
         return found.experiment_id
+
+
+def _only_one_here() -> filelock.BaseFileLock:
+    """A lock among this user's uploaders on this machine."""
+    return filelock.FileLock(
+        Path(tempfile.gettempdir(), f"rl-trainer-{getpass.getuser()}-mlflow.lock")
+    )
 
 
 def _as_key(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The process that sends a run's folder to a tracker, until its standard input ends.
+"""The process that sends a run's folder to a tracker, until its standard input stirs or ends.
 
 It asks the record what that holds already, so that after any interruption each epoch is there once.
 """
@@ -6,6 +6,7 @@ It asks the record what that holds already, so that after any interruption each 
 import json
 import logging
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -19,11 +20,12 @@ from trainer.trackers.run_reader import RunReader
 from trainer.trackers.tracker import Order, Tracker, own_file
 
 _POLL_SECONDS, _RETRY_SECONDS = 1.0, 30.0
-_LATER = "Whatever is missing is sent when this run next trains."
+_LATER = "Whatever is missing is sent when the same command is run again."
 
 
 def main() -> None:
     order = Order(*json.loads(sys.argv[1]))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Windows, Ctrl-C reaches it too.
     logging.disable(logging.WARNING)  # the clients' remarks
     has_ended = threading.Event()
     threading.Thread(target=_watch_trainer, args=(order, has_ended), daemon=True).start()
@@ -58,7 +60,9 @@ def _send(order: Order, has_ended: threading.Event) -> None:
             for epoch in reader.new_epochs():
                 if epoch.number > tracker.last_epoch:
                     tracker.add(epoch)
-        tracker.finish(reader.final_policy())
+        tracker.finish(policy := reader.final_policy())
+    if policy:
+        own_file(folder, order.package, "complete").touch()
 
 
 def _opened(order: Order, settings: dict[str, str]) -> Tracker:

@@ -39,6 +39,8 @@ class WandBTracker:
                 console="off",
                 disable_git=True,
                 x_disable_meta=True,
+                x_disable_stats=True,
+                x_disable_machine_info=True,
                 x_save_requirements=False,
                 init_timeout=_CONNECT_SECONDS,
             ),

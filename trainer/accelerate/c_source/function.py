@@ -52,7 +52,7 @@ def as_c(
     graph = lowered.graph
     results = [graph.own_copy(value) for value in lowered.result]
 
-    needed = graph.needed(results)
+    needed = graph.needed(results, with_effects=False)
     by_address = {x.numpy().ctypes.data: name for x, name in zip(tensors, inputs, strict=True)}
     noise = {draw.dense.numpy().ctypes.data for draw in lowered.draws}
     addresses = {x: x.attributes["data"].ctypes.data for x in needed if x.op == "input"}

@@ -1,6 +1,8 @@
 """Replay whose observations are on the GPU too, so that a batch need not be copied there."""
 
+import contextlib
 import math
+from typing import Self
 
 import numpy as np
 import torch
@@ -36,10 +38,15 @@ class DeviceObservations:
             self._copies[name] = torch.zeros(column.shape, dtype=dtype, device=device)
         self._copied_until = 0  # a time of the ring, whose row may since have been written again
 
-    @staticmethod
-    def fit(ring: Experience, device: str) -> bool:
-        size = sum(column.nbytes for column in ring.observation_columns().values())
-        return size < _SHARE_OF_FREE_MEMORY * free_memory(device)
+    @classmethod
+    def if_they_fit(cls, ring: Experience, device: str) -> Self | None:
+        columns = ring.observation_columns().values()
+        if any(column.dtype.kind == "u" and column.itemsize > 1 for column in columns):
+            return None  # Torch cannot write these at an index.
+        if sum(column.nbytes for column in columns) < _SHARE_OF_FREE_MEMORY * free_memory(device):
+            with contextlib.suppress(torch.OutOfMemoryError):  # Another run has just taken it.
+                return cls(ring, device)
+        return None
 
     def read(self, first: np.ndarray, last: np.ndarray, following: np.ndarray) -> tuple[Obs, Obs]:
         """The observations at the places `first`, and those that came after `last`."""

@@ -16,7 +16,7 @@ from absl import logging
 from torch import Tensor, nn
 
 from trainer.accelerate.capture import Accelerator, Captured
-from trainer.accelerate.devices import on_default_device, to_device
+from trainer.accelerate.devices import on_default_device
 from trainer.accelerate.nests import leaves, map_nest
 from trainer.accelerate.observer import Observer
 from trainer.algorithms.core.clock import Clock
@@ -253,6 +253,7 @@ class Learner(nn.Module):
                 setattr(self, name, torch.zeros(()))
             self.set_schedules(self.setup.clock)
             self.build()
+            on_default_device(self)  # with any buffers that it has registered
         self._require_optimizer_settings_used()
         self.eval()
         self._untrained = UntrainedWatch(self)
@@ -268,10 +269,8 @@ class Learner(nn.Module):
             self._pass_to_optimizers(name, value)
         elif name in self._read_by_build and self._is_built() and value != getattr(self, name):
             self._warn_of_assignment(name, "it shapes what has been built. Set it for a new run")
-        elif not self._is_built() and isinstance(value, nn.Module):
-            on_default_device(value)
-        elif not self._is_built() and type(value) is Tensor:
-            value = to_device(value, torch.get_default_device())
+        elif not self._is_built() and isinstance(value, nn.Module | Tensor):
+            value = on_default_device(value)
         super().__setattr__(name, value)
 
     def _is_built(self) -> bool:

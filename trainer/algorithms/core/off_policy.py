@@ -90,9 +90,8 @@ class OffPolicy(Algorithm):
         layout = self.spec.observation_layout() | {"action": self.spec.action_layout()}
         too_large = dataset_rows > 0 and is_large(layout, steps * self.n_envs)
         ring = self.make_ring(steps, "buffer_size", on_disk=self.storage == "disk" or too_large)
-        device = self.setup.accelerator.device
-        if self._needs_no_arrays() and DeviceObservations.fit(ring, device):
-            ring.on_device = DeviceObservations(ring, device)
+        if self.storage == "memory" and self._needs_no_arrays():
+            ring.on_device = DeviceObservations.if_they_fit(ring, self.setup.accelerator.device)
         return ring
 
     def learn(self, experience: Experience, clock: Clock) -> Metrics | None:

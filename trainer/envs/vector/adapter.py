@@ -168,6 +168,7 @@ class VectorAdapter(VecEnv):
         self.load_own_states(state.get("layers", []))
         self.load_statistics(state.get("statistics", {}), frozen=False)
         if "vector" in state and replay:
+            self._exchange.go_back = lambda: self.load_own_states(state["layers"])
             obs, self._totals, self._resetting = state["vector"]
             for name, array in obs.items():
                 self._buffers.obs[name][...] = array

@@ -21,10 +21,10 @@ class TensorExchange:
         self._name = name
         self._device: Any = None  # of its tensors, if it gives any
         self._takes_tensors: bool | None = None  # until a step has shown it
-        self._seed = 0
+        self.go_back: Callable[[], object] = lambda: None  # to before the first step
 
     def reset(self, seed: int) -> Any:
-        self._seed = seed
+        self.go_back = lambda: self._env.reset(seed=seed)
         result = self._env.reset(seed=seed)
         leaves: list[Any] = []
         _converted(result[0], leaves.append)
@@ -50,14 +50,12 @@ class TensorExchange:
         self._takes_tensors = True
         try:
             return self._env.step(self._as_tensors(actions))
-        except (TypeError, AttributeError) as error:
+        except Exception as error:
             if self._device.type != "cpu":
                 raise
-            logging.warning(
-                "%s fails on tensors (%s), so it is reset, and gets arrays.", self._name, error
-            )
+            logging.warning("%s fails on tensors (%r), so it gets arrays.", self._name, error)
         self._takes_tensors = False
-        self._env.reset(seed=self._seed)
+        self.go_back()
         return self._env.step(actions)
 
     def _as_tensors(self, nest: Any) -> Any:

@@ -143,7 +143,8 @@ def _as_sent(name: str, file: BinaryIO, status: os.stat_result) -> _Sent:
 
 
 def _tail(file: BinaryIO, size: int) -> bytes:
-    return os.pread(file.fileno(), min(size, _TAIL_BYTES), max(size - _TAIL_BYTES, 0))
+    file.seek(max(size - _TAIL_BYTES, 0))
+    return file.read(min(size, _TAIL_BYTES))
 
 
 def _pieces(
@@ -151,5 +152,6 @@ def _pieces(
 ) -> Iterator[Change]:
     end = os.fstat(file.fileno()).st_size if end is None else end
     for offset in range(start, max(end, start + 1), _CHUNK_BYTES):  # an empty file too
-        data = os.pread(file.fileno(), max(min(_CHUNK_BYTES, end - offset), 0), offset)
+        file.seek(offset)
+        data = file.read(max(min(_CHUNK_BYTES, end - offset), 0))
         yield Change(kind, name, offset, data)

@@ -29,7 +29,7 @@ from trainer.experiments.jobs.job import (
 )
 from trainer.run.build import build_run
 from trainer.run.environments import training_factory
-from trainer.run.hardware import limit_threads, prefers_gpu, use_gpu
+from trainer.run.hardware import limit_threads, prefers_gpu, put_gpu_first
 from trainer.run.settings import Settings
 from trainer.run.stored_config import effective_config, is_users_setting
 from trainer.system.machine import DEFAULT_THREAD_LIMIT
@@ -45,7 +45,6 @@ def perform(job: Job) -> Outcome:
     warnings = _Warnings()
     try:
         _redirect_output(job, warnings)
-        use_gpu(job.slot)
         value = {"describe": _describe, "rehearse": _rehearse, "train": _train}[job.task](job)
         return Outcome(DONE, value=value, warnings=tuple(warnings.lines))
     except ConfigError as error:
@@ -104,6 +103,7 @@ def _rehearse(job: Job) -> Rehearsal:
 def _train(job: Job) -> None:
     limit_threads(job.threads or DEFAULT_THREAD_LIMIT)  # the cores that its pool counts it for
     with applied(job.statements, find_modules=False) as (settings, _):
+        put_gpu_first(job.slot, settings.device)
         training.train(dataclasses.replace(settings, output_dir=job.folder))
 
 
