@@ -9,7 +9,12 @@ import pytest
 import torch
 from absl import flags
 
+from trainer.run.hardware import limit_threads
+
+# Tests run side by side, and threads that wait for a busy core are slow.
+# The tests of threads ask for more.
 torch.set_num_threads(1)
+limit_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_Movable = TypeVar("_Movable", nn.Module, Tensor)
+_Movable = TypeVar("_Movable", bound=nn.Module | Tensor)
 
 
 def to_device(data: np.ndarray | Tensor, device: str | torch.device) -> Tensor:
