@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from trainer.accelerate.libraries import module_of, package_of
 from trainer.accelerate.nests import leaves
@@ -65,7 +65,7 @@ class TorchFunctions(TorchFunctionMode):
         if func in _FOLLOWED:
             self._note_uses(leaves((args, kwargs)), _FOLLOWED[func])
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return _call_inside_mode(func, types, args, kwargs)
         if isinstance(func, FunctionType):  # It may call the user's code, as a loss's callback.
             return self._call(func, args, kwargs)
         with untraced():
@@ -100,6 +100,17 @@ class TorchFunctions(TorchFunctionMode):
         if self._observer.obstacle or not any(map(is_number, given)):
             return func(*args, **kwargs)
         return call_with_scalars(func, name, args, kwargs, self._new_scalar)
+
+
+def _call_inside_mode(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run the body of a Python function of torch's, without its handing itself to the mode."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+    # For an older torch: a copy of the function, to which its check finds no mode.
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    body = FunctionType(func.__code__, func.__globals__ | checks, argdefs=func.__defaults__)
+    body.__kwdefaults__ = func.__kwdefaults__
+    return body(*args, **kwargs)
 
 
 def reading_a_value(how: str) -> str:
