@@ -97,6 +97,8 @@ def test_each_gets_a_worker_in_training_and_in_evaluation(tmp_path):
 
 
 def test_pybullets_default_client_falls_as_if_alone():
+    pytest.importorskip("pybullet")
+
     def heights(made):
         with trainer.SubprocVecEnv(made, 3) as envs:
             envs.reset(0)
