@@ -1,7 +1,7 @@
 """Put arrays and modules on a device."""
 
 import itertools
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -38,9 +38,9 @@ def on_default_device(value: _Movable) -> _Movable:
         if not value.is_cpu:
             return value
         moved = to_device(value.detach(), device).requires_grad_(value.requires_grad)
-        return (
-            nn.Parameter(moved, value.requires_grad) if isinstance(value, nn.Parameter) else moved
-        )
+        if isinstance(value, nn.Parameter):
+            moved = nn.Parameter(moved, value.requires_grad)
+        return cast(_Movable, moved)
     for part in value.modules():
         for name, held in list(vars(part).items()):
             if isinstance(held, Tensor):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import time
 from typing import TextIO
 
@@ -14,6 +15,16 @@ def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty()
 
 
+class Bar(tqdm):
+    """A tqdm bar with a lock for threads alone.
+
+    Unless processes fork by default, tqdm's own is a named semaphore, which a kill leaves behind.
+    """
+
+
+Bar.set_lock(threading.RLock())
+
+
 class Progress:
     """How far a run has come: a bar in a terminal, and elsewhere a line for each epoch."""
 
@@ -23,7 +34,7 @@ class Progress:
         self._started = time.monotonic()
         self._bar = None
         if is_terminal(sys.stdout):
-            self._bar = tqdm(
+            self._bar = Bar(
                 total=total_steps,
                 initial=steps,
                 file=sys.stdout,
@@ -42,7 +53,7 @@ class Progress:
             self._bar.set_postfix_str(", ".join(f"{name} {text}" for name, text in figures.items()))
             return
         rate = (steps - self._first_steps) / (time.monotonic() - self._started)
-        left = tqdm.format_interval(max(self._total - steps, 0) / rate if rate else 0)
+        left = Bar.format_interval(max(self._total - steps, 0) / rate if rate else 0)
         shown = "  ".join(f"{name} {text}" for name, text in figures.items())
         say(f"epoch {epoch}  steps {steps:,}/{self._total:,}  {shown}  {left} left")
 
@@ -65,5 +76,5 @@ def say(line: str) -> None:
     if sys.stdout is None:
         return
     with contextlib.suppress(OSError):
-        tqdm.write(line, file=sys.stdout)
+        Bar.write(line, file=sys.stdout)
         sys.stdout.flush()

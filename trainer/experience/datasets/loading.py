@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from trainer.envs.spec import EnvSpec
 from trainer.experience.batches import Transitions
 from trainer.experience.datasets.base import BadDataError, Dataset
 from trainer.experience.datasets.values import Piece
 from trainer.experience.ring import Experience
-from trainer.system.progress import is_terminal
+from trainer.system.progress import Bar, is_terminal
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal
 _OUT_OF_REACH = (
@@ -32,7 +31,7 @@ def load(
     """Fill the ring, and return the data's checksum. `own_form` gives actions the head's form."""
     digests: dict[str, Any] = collections.defaultdict(hashlib.sha256)
 
-    def pieces(bar: tqdm) -> Iterator[Transitions]:
+    def pieces(bar: Bar) -> Iterator[Transitions]:
         for piece in dataset.transitions(spec):
             # One digest for each column, so that the sizes of the pieces do not matter.
             ends = (piece.terminated | piece.truncated) & ~piece.skipped
@@ -47,7 +46,7 @@ def load(
 
     seconds = 0 if is_terminal(sys.stderr) else _LOG_SECONDS
     options: Any = {"unit": " rows", "unit_scale": True, "delay": seconds, "mininterval": seconds}
-    with tqdm(desc="Loading the dataset", total=dataset.rows, leave=False, **options) as bar:
+    with Bar(desc="Loading the dataset", total=dataset.rows, leave=False, **options) as bar:
         experience.fill(pieces(bar), dataset.rows)
     if experience.flags("skipped").all():
         raise BadDataError(

@@ -5,11 +5,10 @@ import time
 from collections.abc import Iterable
 
 from absl import logging
-from tqdm import tqdm
 
 from trainer.experiments.jobs.job import LOG_FILE, Job, Outcome
 from trainer.experiments.records import Metrics
-from trainer.system.progress import is_terminal, say
+from trainer.system.progress import Bar, is_terminal, say
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -29,7 +28,7 @@ class Display:
         self._said_at = time.monotonic()
         self._bar = None
         if is_terminal(sys.stdout):
-            self._bar = tqdm(
+            self._bar = Bar(
                 total=self._total,
                 file=sys.stdout,
                 dynamic_ncols=True,
