@@ -27,4 +27,5 @@ def test_a_gpu_is_chosen_for_the_nature_network(space, device, monkeypatch):
     kernels = [layer.kernel_size for layer in layers if isinstance(layer, torch.nn.Conv2d)]
     assert ((8, 8) in kernels) == (device == "cuda")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))  # its trial works
     assert choose_accelerator(Settings(), spec).device == device

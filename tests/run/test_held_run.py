@@ -233,7 +233,7 @@ def test_export_writes_a_model_that_acts_as_the_policy(tmp_path):
     import onnxruntime
 
     train(tmp_path, env_kwargs={"discrete": False}, n_epochs=1)
-    with pytest.raises(trainer.ConfigError, match=r"to takes the name of a \.onnx file"):
+    with pytest.raises(trainer.ConfigError, match=r"to takes the name of a \.onnx or \.h file"):
         trainer.export(tmp_path, tmp_path / "policy.pt")
     model = onnxruntime.InferenceSession(trainer.export(tmp_path, tmp_path / "policy.onnx"))
     observations = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
