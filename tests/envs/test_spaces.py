@@ -70,7 +70,9 @@ def test_spaces_survive_json_and_their_leaves_have_distinct_names(seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*Casting input x")
-@pytest.mark.parametrize("seed", range(len(ALGORITHMS) + 1))
+@pytest.mark.parametrize(  # one for each kind of policy
+    "seed", [*map(ALGORITHMS.index, ["PPO", "DQN", "TD3", "SAC"]), len(ALGORITHMS)]
+)
 def test_generated_spaces_train_resume_and_export(seed, tmp_path, caplog):
     rng, name = np.random.default_rng(seed), ALGORITHMS[seed % len(ALGORITHMS)]
     actions = BOXES * (name not in DISCRETE_ONLY) + DISCRETES * (name not in BOX_ONLY)

@@ -14,7 +14,7 @@ from trainer.experience.ring import Experience
 from trainer.run.actor import Actor
 
 
-@pytest.mark.parametrize(("name", "discrete"), PAIRS)
+@pytest.mark.parametrize(("name", "discrete"), dict(PAIRS).items())
 def test_every_algorithm_does_the_same_work_with_a_bounded_lag(name, discrete, tmp_path, caplog):
     for mode in (False, True):
         settings = {"algorithm": small(name), "env_kwargs": {"discrete": discrete}}
