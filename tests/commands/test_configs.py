@@ -107,7 +107,7 @@ def test_a_mistake_is_told_with_its_line_before_anything_is_written(line, says, 
         ([*RUN, "--init_from=."], "holds no checkpoint"),
         ([RUN[0], "--output_dir=run.gin/x"], "is a file, not a folder"),
         (["evaluate", "--output_dir=out"], "holds no run"),
-        (["export", "--output_dir=out"], "--to takes the name of a .onnx file"),
+        (["export", "--output_dir=out"], "--to takes the name of a .onnx or .h file"),
     ],
 )
 def test_a_mistake_in_flags(arguments, says, cli):
