@@ -14,7 +14,6 @@ import pytest
 import trainer
 from support.games import Shifts
 from support.runs import metrics, small, start, train
-from trainer.storage.folder import PLANS_FOLDER
 from trainer.trackers.tracker import own_file
 
 os.environ |= {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -70,7 +69,9 @@ def test_after_a_kill_each_tracker_holds_one_run_with_every_epoch_once(tmp_path,
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb_home"))
     Path("a.gin").write_text(CONFIG)
     Path("dying.py").write_text(DYING)
-    Path("rates", PLANS_FOLDER).mkdir(parents=True)
+    Path("rates/first/trackers").mkdir(parents=True)
+    for package in ("wandb", "mlflow"):  # as a sweep leaves them
+        own_file("rates/first", package, "group").write_text("rates")
     flags = "--config_file=a.gin", "--output_dir=rates/first"
     killed = start(*flags)
     killed.communicate()  # which the uploaders hold open until they are done

@@ -16,13 +16,19 @@ from absl import logging
 from trainer.config.setting_types import Positive, checked
 from trainer.envs.suites import explaining_missing_extras
 from trainer.storage.archives import write_atomically
-from trainer.storage.folder import PLANS_FOLDER
 from trainer.trackers.tracker import Order, own_file
 
 if TYPE_CHECKING:
     from trainer.run.run_view import RunView
 
 _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+_default_group: str | None = None
+
+
+def set_default_group(name: str | None) -> None:
+    """Name the group of the run that this process trains, for a callback that names none."""
+    global _default_group
+    _default_group = name
 
 
 class _Tracking:
@@ -43,8 +49,6 @@ class _Tracking:
 
     def on_start(self, run: "RunView") -> None:
         folder = run.output_dir
-        is_in_a_sweep = (folder.parent / PLANS_FOLDER).is_dir()
-        group = self._group or (folder.parent.name if is_in_a_sweep else None)
         environment = os.environ | _NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:
             self._record = self._record_in(folder)
@@ -54,7 +58,7 @@ class _Tracking:
                 str(folder),
                 self._record,
                 self._name or folder.name,
-                group,
+                self._group or self._default_group_in(folder),
                 self._timeout,
                 self._options,
             )
@@ -94,6 +98,13 @@ class _Tracking:
             write_atomically(path, (self._record or uuid.uuid4().hex).encode())
         return path.read_text("ascii")
 
+    def _default_group_in(self, folder: Path) -> str | None:
+        """The run's sweep or study. A file holds its name, for when the run is resumed alone."""
+        path = own_file(folder, self.package, "group")
+        if _default_group and not path.exists():
+            write_atomically(path, os.fsencode(_default_group))
+        return os.fsdecode(path.read_bytes()) if path.exists() else None
+
 
 @gin.configurable(module="trainer")
 class WandB(_Tracking):
@@ -105,7 +116,7 @@ class WandB(_Tracking):
         project: The project. None is WANDB_PROJECT, or else 'rl-trainer'.
         entity: The user or team. None is the client's default.
         name: The run's name. None is that of its folder.
-        group: The run's group. None is the name of its sweep's folder, if it is in one.
+        group: The run's group. None is the name of its sweep's or study's folder, if any.
         tags: The run's tags.
         mode: 'online' or 'offline'. None is WANDB_MODE, or else 'online'.
         timeout: The seconds that the end of training waits for the last uploads.
@@ -137,7 +148,7 @@ class MLflow(_Tracking):
         tracking_uri: The server or store. None is MLFLOW_TRACKING_URI, or the client's default.
         experiment: The experiment. None is MLFLOW_EXPERIMENT_NAME, or else 'rl-trainer'.
         name: The run's name. None is that of its folder.
-        group: The run's tag 'group'. None is the name of its sweep's folder, if it is in one.
+        group: The run's tag 'group'. None is the name of its sweep's or study's folder, if any.
         timeout: The seconds that the end of training waits for the last uploads.
     """
 

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     threads: int = 1
     prefers_gpu: bool = False  # where its device is 'auto'
     slot: int = 0  # differs among the jobs that run at once on a machine, to spread them over GPUs
+    experiment: str | None = None  # the name of its sweep's or study's folder
 
 
 def cores_for(threads: int, available: int) -> int:

@@ -35,6 +35,7 @@ from trainer.run.stored_config import effective_config, is_users_setting
 from trainer.system.machine import DEFAULT_THREAD_LIMIT
 from trainer.system.progress import PlainLines
 from trainer.system.shortages import shortage
+from trainer.trackers.callbacks import set_default_group
 
 # Weights times batch rows, from which an update is spread over threads.
 _WORK_FOR_THREADS = 3_000_000
@@ -102,6 +103,7 @@ def _rehearse(job: Job) -> Rehearsal:
 
 def _train(job: Job) -> None:
     limit_threads(job.threads or DEFAULT_THREAD_LIMIT)  # the cores that its pool counts it for
+    set_default_group(job.experiment)
     with applied(job.statements, find_modules=False) as (settings, _):
         put_gpu_first(job.slot, settings.device)
         training.train(dataclasses.replace(settings, output_dir=job.folder))

@@ -106,9 +106,9 @@ def _plan(
     )
     recipe = recipe._replace(prefers_gpu=rehearsal.prefers_gpu)
     if spare_threads and rehearsal.same_on_one_thread:
-        job = recipe.job(folder, seed, 1, validation.on_threads(1))
+        job = recipe.job(folder.parent, folder, seed, 1, validation.on_threads(1))
     else:
-        job = recipe.job(folder, seed, rehearsal.threads)
+        job = recipe.job(folder.parent, folder, seed, rehearsal.threads)
     return PlannedRun(job, rehearsal.description.settings, rehearsal.total_steps)
 
 

@@ -30,11 +30,15 @@ class Recipe(NamedTuple):
     description: Description
     prefers_gpu: bool = False  # which only a rehearsal shows
 
-    def job(self, folder: Path, seed: int, threads: int, *bindings: Binding) -> Job:
-        """The job that trains one seed. `threads` is an expectation, and sets nothing."""
+    def job(self, root: Path, folder: Path, seed: int, threads: int, *bindings: Binding) -> Job:
+        """The job that trains one seed into `folder`, for the sweep or study in `root`.
+
+        `threads` is an expectation, and sets nothing.
+        """
         seeding = Binding("", "train_rl", "seed", seed, "--seeds")
         statements = self.statements.followed_by(*bindings, seeding)
-        return Job(folder.name, "train", statements, folder, threads, self.prefers_gpu)
+        job = Job(folder.name, "train", statements, folder, threads, self.prefers_gpu)
+        return job._replace(experiment=root.resolve().name)
 
 
 def describe(scheduler: Scheduler, base: Statements, points: Sequence[Point]) -> list[Recipe]:

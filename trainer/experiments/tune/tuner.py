@@ -201,7 +201,10 @@ class _Tuner:
         start = start._replace(prefers_gpu=self._base.prefers_gpu)
         finals = self._folder / "finals"
         threads = validation.on_threads(self._threads)
-        return [start.job(finals / f"start,seed={s}", s, self._threads, threads) for s in seeds]
+        return [
+            start.job(self._folder, finals / f"start,seed={s}", s, self._threads, threads)
+            for s in seeds
+        ]
 
     def _score(self, group: list[Job], lost: set[str]) -> _Score | None:
         """The score of one config's jobs, or None if any of them failed."""
@@ -232,7 +235,7 @@ class _Tuner:
     def _job(self, trial: "FrozenTrial", seed: int, parent: Path) -> Job:
         name = f"trial={trial.number:04d},seed={seed}"
         bindings = validation.on_threads(self._threads), *self._point(trial).bindings
-        return self._base.job(parent / name, seed, self._threads, *bindings)
+        return self._base.job(self._folder, parent / name, seed, self._threads, *bindings)
 
     def _shares(self, metrics: Metrics) -> list[tuple[float, float]]:
         """Each value of the metric, after the share of the run at which it was logged."""
