@@ -1,11 +1,13 @@
 """Generated algorithms that keep state in Python do what they do in eager torch."""
 
 import random
+import re
 
 import pytest
 
 from benchmarks.differential import parts, programs
 from benchmarks.differential.comparing import compare
+from support.systems import IS_OLD_TORCH
 from trainer.accelerate.python_state.identities import Identities
 from trainer.accelerate.python_state.script import Script
 
@@ -24,7 +26,8 @@ def outcome_of(*pieces):
 
 def assert_sound_and_compiled_if_it_should_be(program, outcome):
     assert outcome.difference is None
-    if program.compiles:
+    needs_a_true_number = IS_OLD_TORCH and re.search(r"torch\.full|alpha=(?!0)", program.source)
+    if program.compiles and not needs_a_true_number:
         assert outcome.fallback is None and outcome.replays > 0
 
 

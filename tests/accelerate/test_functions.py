@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from torch.optim._muon import _zeropower_via_newtonschulz as newton_schulz
 
+from support.systems import needs_muon
 from trainer.accelerate.recording import Recording
 from trainer.accelerate.replay import compiled_replay
 
@@ -148,8 +148,11 @@ def test_torch_gets_bfloat16_where_it_is_called():
     np.testing.assert_array_equal(replay(), x.bfloat16().exp().float())
 
 
+@needs_muon
 @pytest.mark.parametrize("shape", [(8, 20), (33, 7)])
 def test_muons_iteration_agrees_to_the_rounding_of_bfloat16(shape):
+    from torch.optim._muon import _zeropower_via_newtonschulz as newton_schulz
+
     torch.manual_seed(0)
     gradient = torch.randn(shape)
 

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.torch_optim import TorchDQN, TorchSAC
 from support.runs import metrics, train
+from support.systems import IS_OLD_TORCH
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.accelerate.optimizer_rules import RULES
 
@@ -28,9 +29,12 @@ OPTIMIZERS = {
     "sgd": optim.SGD,
     "dampened": functools.partial(optim.SGD, momentum=0.9, dampening=0.3, weight_decay=0.1),
     "nesterov": functools.partial(optim.SGD, momentum=0.9, nesterov=True),
-    "muon": optim.Muon,
-    "muon as adamw": functools.partial(optim.Muon, nesterov=False, adjust_lr_fn="match_rms_adamw"),
 }
+if not IS_OLD_TORCH:
+    OPTIMIZERS["muon"] = optim.Muon
+    OPTIMIZERS["muon as adamw"] = functools.partial(
+        optim.Muon, nesterov=False, adjust_lr_fn="match_rms_adamw"
+    )
 SCHEDULERS = {
     "step": lambda o: lr_scheduler.StepLR(o, 5, 0.1),
     "milestones": lambda o: lr_scheduler.MultiStepLR(o, [3, 7], 0.5),
@@ -158,6 +162,7 @@ class Signs(optim.Optimizer):
                 parameter.add_(parameter.grad.tanh(), alpha=-group["lr"] / state["step"] ** 0.5)
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="its alpha changes, which is followed from torch 2.9")
 def test_a_users_own_optimiser_is_compiled():
     compiled, eager = (Learner(on, Signs) for on in (True, False))
     assert_moved_alike(compiled.train()[0], eager.train()[0])

@@ -10,6 +10,7 @@ from torch import nn
 
 import trainer
 from support.runs import ALGORITHMS, DISCRETE_ONLY, metrics, small, train
+from support.systems import needs_muon
 from trainer.algorithms.core.learner import Setup
 from trainer.algorithms.core.state import AlgorithmState
 from trainer.envs.spec import EnvSpec
@@ -64,7 +65,9 @@ def test_torchs_adam_trains_as_ours_does_under_a_schedule(tmp_path):
         ("torch.optim:AdamW", {"weight_decy": 1}, "Did you mean 'weight_decay'"),
         ("torch.optim:AdamW", {"lr": 1}, "Set PPO.learning_rate"),
         ("torch.optim:AdamW", {"betas": [0.9, 2.0]}, "optimizer_kwargs: AdamW refuses"),
-        ("torch.optim:Muon", {"momentun": 1}, "Did you mean 'momentum'"),
+        pytest.param(
+            "torch.optim:Muon", {"momentun": 1}, "Did you mean 'momentum'", marks=needs_muon
+        ),
         (None, {"momentum": 0.9}, "trainer.Optimizer has no argument 'momentum'"),
         (None, [1], "must be a dict"),
     ],
@@ -100,7 +103,9 @@ def test_a_new_learning_rate_reaches_the_optimisers():
     assert [one.optimizers[0].param_groups[0]["lr"] for one in optimizers_of(torchs)] == [0.5] * 3
 
 
-@pytest.mark.parametrize(("name", "kind"), [("PPO", "AdamW"), ("SAC", "Muon")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("PPO", "AdamW"), pytest.param("SAC", "Muon", marks=needs_muon)]
+)
 def test_a_run_with_torchs_optimiser_resumes_exactly(name, kind, tmp_path):
     rate = trainer.linear(1e-2, steps=150)
     settings = {"algorithm": small(name, optimizer_class=f"torch.optim:{kind}", learning_rate=rate)}

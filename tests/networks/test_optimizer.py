@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from support.systems import needs_muon
 from trainer import ConfigError, Optimizer, Target
 from trainer.networks.layers import Ensemble
 from trainer.networks.torch_optimizer import TorchOptimizer
@@ -78,6 +79,7 @@ def test_a_wrapped_optimiser_takes_its_own_steps(name, options):
     )
 
 
+@needs_muon
 def test_muon_takes_each_matrix_of_an_ensemble_and_adamw_takes_the_biases():
     ensemble = Ensemble(2, [3, 8], "relu", 0.0, False)
     matrices = [nn.Parameter(matrix.t().clone()) for matrix in ensemble.weights[0].detach()]

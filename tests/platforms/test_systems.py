@@ -22,9 +22,9 @@ for name in "killpg setpgid sched_getaffinity sched_setaffinity sched_yield".spl
 for name in "pthread_sigmask pthread_kill SIGTTOU".split():
     vars(signal).pop(name, None)
 """
-WITHOUT_A_PRIVATE_NAME = """
+WITH_A_CHANGED_TORCH = """
 import sys, torch
-del torch._C._storage_Use_Count, torch._C._is_any_autocast_enabled
+exec(sys.argv[2])
 from support.runs import train
 train(sys.argv[1], n_epochs=1)
 """
@@ -99,11 +99,18 @@ def test_a_sweep_runs_without_the_calls_that_windows_lacks(tmp_path):
     assert len(list(tmp_path.glob("sweep/*/metrics.jsonl"))) == 1
 
 
-def test_a_private_name_that_torch_has_lost_means_eager_training(tmp_path):
-    command = [sys.executable, "-c", WITHOUT_A_PRIVATE_NAME, tmp_path]
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ("del torch._C._storage_Use_Count, torch._C._is_any_autocast_enabled", "lacks torch._C._"),
+        ("torch.__version__ = type(torch.__version__)('2.6.0')", "2.6.0 lacks the optimisers"),
+    ],
+)
+def test_a_torch_without_what_capture_needs_means_eager_training(change, says, tmp_path):
+    command = [sys.executable, "-c", WITH_A_CHANGED_TORCH, tmp_path, change]
     paths = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     result = subprocess.run(
         command, env=os.environ | paths, capture_output=True, text=True, check=True
     )
-    assert "runs in eager torch" in result.stderr and "lacks torch._C._" in result.stderr
+    assert "runs in eager torch" in result.stderr and says in result.stderr
     assert metrics(tmp_path)[0]["gradient_steps"] > 0

@@ -136,5 +136,6 @@ RULES: dict[type[optim.Optimizer], Rule] = {
     optim.RAdam: _radam,
     optim.RMSprop: _rmsprop,
     optim.SGD: _sgd,
-    optim.Muon: _muon,
 }
+if hasattr(optim, "Muon"):  # from torch 2.9
+    RULES[optim.Muon] = _muon

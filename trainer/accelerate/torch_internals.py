@@ -3,6 +3,8 @@
 import pkgutil
 from typing import Any
 
+import torch
+
 missing: list[str] = []
 
 
@@ -31,3 +33,8 @@ storage_use_count = _find("torch._C:_storage_Use_Count")
 _find("torch.distributions:Distribution._validate_args")
 _find("torch:ops.aten.add.Tensor._schema")
 _find("torch:ops.aten.add._qualified_op_name")
+
+# A simulator's pin can bring a torch that is older than the package asks for. Its AdamW does not
+# say in its groups that the decay is decoupled, so it would be replayed as an Adam.
+if torch.__version__ < "2.7":
+    missing.append("the optimisers of torch 2.7")

@@ -40,6 +40,7 @@ def to_onnx(policy: Policy, wrappers: list[str]) -> Exported:
             input_names=list(example),
             output_names=outputs,
             dynamic_shapes=(tuple({0: "batch"} for _ in example),),
+            dynamo=True,  # the default only from torch 2.9
             verbose=False,
         )
     assert program is not None

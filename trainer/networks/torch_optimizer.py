@@ -13,8 +13,9 @@ from trainer.networks.layers import is_stack_of_matrices
 
 MakeTorchOptimizer = Callable[..., optim.Optimizer]
 
+_MUON = (optim.Muon,) if hasattr(optim, "Muon") else ()  # from torch 2.9
 # For these, a state of zeros is the same as none, so even a first step can be taken back.
-_START_FROM_ZEROS = (optim.Adam, optim.AdamW, optim.RAdam, optim.RMSprop, optim.SGD, optim.Muon)
+_START_FROM_ZEROS = (optim.Adam, optim.AdamW, optim.RAdam, optim.RMSprop, optim.SGD, *_MUON)
 
 
 class TorchOptimizer(BaseOptimizer):
@@ -37,7 +38,7 @@ class TorchOptimizer(BaseOptimizer):
         super().__init__(parameter_list(parameters), learning_rate, max_grad_norm)
         # For Muon, each of an ensemble's stacks of weights, with a view of each member's matrix.
         self._stacks: list[tuple[Tensor, list[Tensor]]] = []
-        if issubclass(kind, optim.Muon):
+        if issubclass(kind, _MUON):
             self.optimizers = self._muon_and_adamw(kind, dict(options), eps)
         else:
             self.optimizers = [_make(kind, self.trained, learning_rate, options, eps)]
