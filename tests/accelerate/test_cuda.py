@@ -1,7 +1,9 @@
 """CUDA graphs. Those that need a GPU skip without one."""
 
 import contextlib
+import gc
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -34,6 +36,11 @@ def test_a_graph_that_does_nothing_is_caught_by_the_comparison_with_eager(monkey
     with pytest.raises(MismatchError):
         checked_run(replay, recording, {})
     assert state.tolist() == [2, 2, 2]  # the recorded run's effect, once
+
+    held = weakref.ref(recording)  # with every tensor that the recorded run made
+    del recording
+    gc.collect()
+    assert held() is None and replay()["each"].shape == (3,)
 
 
 def updates(accelerate):

@@ -4,10 +4,14 @@ import json
 import re
 
 import gin
+import gymnasium as gym
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar import layout_pb2
 
+import trainer
+from support.envs import Walk
 from support.runs import metrics, train
 
 BRIEF = {"n_epochs": 1, "eval_every": 0, "accelerate": False}
@@ -31,6 +35,57 @@ def test_watching_draws_each_step_in_a_window(task, cli, tmp_path, monkeypatch):
     status, out, _ = cli("evaluate", "--output_dir=run", "--episodes=2", "--watch")
     assert status == 0 and len(json.loads(out)["returns"]) == 2
     assert len(shown) >= 6 and None not in shown
+
+
+class Drawn(Walk):
+    """It draws only into arrays, and names no frame rate."""
+
+    metadata = {"render_modes": ("rgb_array",)}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
+
+
+class Unlisted(Drawn):
+    metadata = {}  # noqa: RUF012
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"env_class": Drawn},
+        {"env_class": lambda render_mode=None: Drawn(render_mode)},
+        {"env_class": lambda: Unlisted("rgb_array")},
+        {
+            "env_name": "CartPole-v1",
+            "env_kwargs": {"render_mode": "rgb_array"},
+            "wrappers": [
+                gym.wrappers.AddRenderObservation,
+                (gym.wrappers.ResizeObservation, {"shape": (4, 4)}),
+            ],
+        },
+    ],
+)
+def test_frames_are_shown_however_the_environment_is_made(task, tmp_path, monkeypatch):
+    pygame = pytest.importorskip("pygame")
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    train(tmp_path, **task, **BRIEF, eval_max_steps=2)
+    shown = []
+    monkeypatch.setattr(pygame.display, "flip", lambda: shown.append(None))
+    assert trainer.evaluate(tmp_path, 1, watch=True, **task) == trainer.evaluate(
+        tmp_path, 1, **task
+    )
+    assert len(shown) >= 2
+
+
+def test_an_environment_that_lists_no_mode_is_refused(tmp_path):
+    train(tmp_path, env_class=Unlisted, **BRIEF)
+    with pytest.raises(trainer.ConfigError, match="render_modes"):
+        trainer.evaluate(tmp_path, watch=True, env_class=Unlisted)
 
 
 def test_what_cannot_be_watched_is_refused(cli, tmp_path, monkeypatch):

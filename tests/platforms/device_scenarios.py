@@ -1,7 +1,8 @@
-"""Runs on the stand-in device. test_devices.py starts them in a process of their own."""
+"""Runs on the stand-in device. test_gpus.py starts them in a process of their own."""
 
 import functools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from support.envs import Spaces, Walk, in_tensors
 from support.games import Nim, Shifts
 from support.runs import BOX_ONLY, DISCRETE_ONLY, PAIRS, held, metrics, small, train
 from trainer.algorithms.core import device_replay
+from trainer.envs.vector.tensors import as_arrays
 from trainer.run import hardware
 
 ON_DEVICE = {
@@ -130,3 +132,21 @@ def test_what_a_user_made_on_the_cpu_is_moved(tmp_path):
 
     algorithm = functools.partial(Weighted, encoder=Encoder, **small("PPO").keywords)
     train(tmp_path, algorithm=algorithm, **ON_DEVICE)
+
+
+class Scaled(gym.vector.VectorRewardWrapper):
+    def rewards(self, rewards):
+        return rewards * 0.01
+
+
+def test_returns_on_the_device_are_counted_under_the_wrappers(tmp_path):
+    kwargs = {"device": stand_in_device.NAME}
+    train(tmp_path, env_class=in_tensors, env_kwargs=kwargs, wrappers=[Scaled], **ON_DEVICE)
+    assert metrics(tmp_path)[0]["eval/episode_return"] > 7
+
+
+def test_final_observations_come_off_the_device():
+    final = np.full(2, None)
+    final[1] = {"x": torch.ones(3).to(stand_in_device.NAME)}
+    nothing, found = as_arrays({"final_obs": final})["final_obs"]
+    assert nothing is None and type(found["x"]) is np.ndarray and found["x"].tolist() == [1, 1, 1]

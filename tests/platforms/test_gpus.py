@@ -1,5 +1,6 @@
 """CUDA and MPS, with stand-ins for what they do."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -12,14 +13,18 @@ import torch
 from gymnasium import spaces
 
 import trainer
-from support.envs import in_tensors
+from support.envs import Walk, in_tensors
 from support.runs import ROOT, metrics, small, train
 from trainer.accelerate.capture import Accelerator, Captured
 from trainer.algorithms.core import device_replay
+from trainer.config.statements import Statements
 from trainer.envs.spec import EnvSpec
 from trainer.envs.vector.base import Step
 from trainer.experience.ring import Experience
+from trainer.experiments.jobs import tasks
+from trainer.experiments.jobs.job import Job
 from trainer.run import generators, hardware
+from trainer.run.process_modes import users_side
 from trainer.run.settings import Settings
 
 PIXELS, VECTOR = (
@@ -83,15 +88,65 @@ def test_a_sweeps_runs_take_the_gpus_in_turn(visible, slot, device, order, cards
     assert os.environ["CUDA_VISIBLE_DEVICES"] == order
 
 
-def test_the_generator_of_mps_is_put_back(monkeypatch):
+@pytest.fixture
+def mps_generator(monkeypatch):
     own = torch.Generator().manual_seed(1)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "get_rng_state", own.get_state)
     monkeypatch.setattr(torch.mps, "set_rng_state", own.set_state)
     monkeypatch.setattr(torch.mps, "manual_seed", own.manual_seed)
+    return own
+
+
+def test_the_generator_of_mps_is_put_back(mps_generator):
     with generators.seeded(7):
+        assert mps_generator.initial_seed() == 7
+    assert mps_generator.initial_seed() == 1
+
+
+def test_an_environment_that_seeds_torch_leaves_a_devices_noise_alone(mps_generator, tmp_path):
+    drawn = []
+
+    class Seeding(Walk):
+        def reset(self, **arguments):
+            torch.manual_seed(0)
+            return super().reset(**arguments)
+
+    class Drawing(trainer.PPO):
+        def learn(self, *args):
+            drawn.append(torch.rand((), generator=mps_generator).item())
+            super().learn(*args)
+
+    algorithm = functools.partial(Drawing, **small("PPO").keywords)
+    settings = {"algorithm": algorithm, "accelerate": False, "eval_every": 0}
+    train(tmp_path / "plain", env_class=Walk, n_epochs=3, **settings)
+    expected, drawn[:] = drawn[:], []
+    for epochs in (1, 3):
+        train(tmp_path / "seeding", env_class=Seeding, n_epochs=epochs, **settings)
+    assert drawn == expected and len(set(drawn)) == len(drawn) >= 3
+
+
+def test_cuda_has_a_state_for_each_side(monkeypatch):
+    own = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "default_generators", (own,))
+    with generators.seeded(7):
+        own.manual_seed(7)
+        with users_side():
+            assert own.initial_seed() == torch.initial_seed() != 7
+            own.manual_seed(0)
         assert own.initial_seed() == 7
-    assert own.initial_seed() == 1
+        with users_side():
+            assert own.initial_seed() == 0
+
+
+def test_a_job_takes_its_gpu_before_the_users_modules_are_imported(cards, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(tasks, "limit_threads", lambda count: None)
+    monkeypatch.setattr(
+        tasks, "applied", lambda *_, **__: sys.exit(os.environ["CUDA_VISIBLE_DEVICES"])
+    )
+    with pytest.raises(SystemExit, match="1,2,0"):
+        tasks._train(Job("job", "train", Statements(), tmp_path, slot=1))
 
 
 @pytest.mark.parametrize("failing", range(1, 6))

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import time
+from subprocess import PIPE, STDOUT
 
 import pytest
 
 from support.envs import Sleepy
 from support.runs import ROOT, metrics, train
+from support.systems import needs_posix
 from trainer.envs.factory import EnvFactory
 from trainer.envs.vector import handoff, worker
 from trainer.envs.vector.group import Group
@@ -21,6 +23,21 @@ for name in "killpg setpgid sched_getaffinity sched_setaffinity sched_yield".spl
     vars(os).pop(name, None)
 for name in "pthread_sigmask pthread_kill SIGTTOU".split():
     vars(signal).pop(name, None)
+"""
+# On Windows `terminate` kills at once, and a console's streams cannot write to a file.
+AS_ON_WINDOWS = """
+import io, multiprocessing.process, os, sys
+multiprocessing.process.BaseProcess.terminate = multiprocessing.process.BaseProcess.kill
+
+class Console(io.FileIO):
+    def write(self, data):
+        if os.path.isfile(self.fileno()):
+            raise OSError("Incorrect function")
+        return super().write(data)
+
+sys.stdout, sys.stderr = (
+    io.TextIOWrapper(Console(n, "w", False), write_through=True) for n in (1, 2)
+)
 """
 WITH_A_CHANGED_TORCH = """
 import sys, torch
@@ -84,19 +101,28 @@ def test_an_environment_compiles_where_memory_cannot_be_mapped_privately(tmp_pat
     assert metrics(tmp_path)[0]["train/episode_return"] > 8
 
 
-def test_a_sweep_runs_without_the_calls_that_windows_lacks(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_POSIX)
+@needs_posix
+def test_a_sweep_trains_stops_and_saves_as_it_would_on_windows(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_POSIX + AS_ON_WINDOWS)
     bindings = [
         "env_name = 'CartPole-v1'",
-        "total_steps = 32",
+        "steps_per_epoch = 32",
+        "checkpoint_every = 100000",
         "accelerate = False",
         "eval_every = 0",
     ]
     flags = [f"--config=train_rl.{binding}" for binding in bindings]
     flags += ["--config=PPO.n_steps = 16", "--n_envs=2", f"--output_dir={tmp_path / 'sweep'}"]
     command = [sys.executable, ROOT / "rl_trainer.py", "sweep", *flags]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
-    assert len(list(tmp_path.glob("sweep/*/metrics.jsonl"))) == 1
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdout=PIPE, stderr=STDOUT, text=True) as sweep:
+        while not any(log.stat().st_size for log in tmp_path.glob("sweep/*/metrics.jsonl")):
+            assert sweep.poll() is None, sweep.stdout.read()
+            time.sleep(0.05)
+        sweep.terminate()
+        assert "Stopped and saved" in sweep.communicate()[0]
+    (log,) = tmp_path.glob("sweep/*/train.log")
+    assert "epoch 1 " in log.read_text() and any(log.parent.glob("checkpoints/epoch-*"))
 
 
 @pytest.mark.parametrize(

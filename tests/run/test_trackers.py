@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import sys
+import threading
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -14,7 +15,8 @@ import pytest
 import trainer
 from support.games import Shifts
 from support.runs import metrics, small, start, train
-from trainer.trackers.tracker import own_file
+from trainer.trackers import uploader
+from trainer.trackers.tracker import Order, own_file
 
 os.environ |= {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 CONFIG = """
@@ -154,7 +156,38 @@ def test_a_finished_run_sends_what_its_tracker_lacks_once(tmp_path, monkeypatch)
     assert starts == [1]
 
 
-def test_a_missing_client_names_its_extra(monkeypatch):
+def test_a_missing_client_names_its_extra_only_for_training(tmp_path, monkeypatch):
+    train(tmp_path / "tracked", n_epochs=1, accelerate=False)
+    with (tmp_path / "tracked/config.gin").open("a") as file:
+        file.write("train_rl.callbacks = [@WandB()]\n")
     monkeypatch.setitem(sys.modules, "wandb", None)
+    assert trainer.export(tmp_path / "tracked", tmp_path / "policy.h").exists()
+    assert len(trainer.evaluate(tmp_path / "tracked", 2)["returns"]) == 2
     with pytest.raises(trainer.ConfigError, match=r"rl-trainer\[wandb\]"):
-        trainer.WandB()
+        train(tmp_path / "new", callbacks=[trainer.WandB()])
+    assert not (tmp_path / "new").exists()
+
+
+def test_mlflows_record_follows_a_folder_whose_config_has_changed(tmp_path):
+    mlflow = pytest.importorskip("mlflow")
+    store = f"sqlite:///{tmp_path / 'mlflow.db'}"
+    client = mlflow.MlflowClient(store)
+    experiment = client.create_experiment("tried", (tmp_path / "artifacts").as_uri())
+    options = {"tracking_uri": store, "experiment": "tried"}
+    order = Order("mlflow", str(tmp_path), "id", "name", None, 1, options)
+    has_ended = threading.Event()
+    has_ended.set()
+
+    def send(rate, steps):
+        (tmp_path / "config.gin").write_text(f"PPO.learning_rate = {rate}\n")
+        rows = [{"epoch": n, "env_steps": step} for n, step in enumerate(steps, 1)]
+        (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        uploader._send(order, has_ended)
+
+    send(0.5, [])  # It failed in its first epoch.
+    send(0.25, [10, 20, 30])
+    send(0.25, [10, 50, 90])  # It was killed, and resumed from epoch 1 with longer epochs.
+    (run,) = client.search_runs([experiment])
+    assert run.data.params == {"PPO.learning_rate": "0.25"}
+    history = client.get_metric_history(run.info.run_id, "env_steps")
+    assert sorted(point.step for point in history) == [10, 20, 30, 50, 90]

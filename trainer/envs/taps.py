@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from trainer.envs.vector.tensors import as_arrays
+
 
 class Tap:
     """A method that hands each result to `watch`, and returns what that returns.
@@ -121,7 +123,7 @@ class RawRewards(Taps):
 
     def _after_step(self, result: Any) -> Any:
         with contextlib.suppress(TypeError, ValueError, LookupError, RuntimeError):
-            self._rewards = np.asarray(result[1]).astype(np.float64).ravel()
+            self._rewards = np.asarray(as_arrays(result[1])).astype(np.float64).ravel()
         return result
 
 

@@ -32,8 +32,10 @@ class Ending(Protocol):
 
 
 @runtime_checkable
-class CatchingUp(Protocol):
-    """A tracker, which may have work left although the run is found finished."""
+class Tracking(Protocol):
+    """A tracker's callback. It may have work left although the run is found finished."""
+
+    def require_client(self) -> None: ...
 
     def catch_up(self, run: RunView) -> object: ...
 
@@ -63,6 +65,8 @@ class Callbacks:
         for callback in self._callbacks:
             if isinstance(callback, EarlyStopping):
                 check_metric(callback.metric, settings.evaluates, "EarlyStopping.metric")
+            elif isinstance(callback, Tracking):
+                callback.require_client()
 
     def start(self, run: RunView) -> None:
         """Call each `on_start`, unless training is already under way."""
@@ -93,7 +97,7 @@ class Callbacks:
     def catch_up(self, run: RunView) -> None:
         with self._apart(_ENDING, run.epoch):
             for callback in self._callbacks:
-                if isinstance(callback, CatchingUp):
+                if isinstance(callback, Tracking):
                     callback.catch_up(run)
 
     def state_dict(self) -> dict[str, Any]:

@@ -90,10 +90,13 @@ def choose_accelerator(settings: Settings, spec: EnvSpec) -> Accelerator:
     """Where and how the networks run."""
     device = settings.device
     if device == "auto":
+        was_started = torch.cuda.is_initialized()
         device = "cuda" if prefers_gpu(spec) and torch.cuda.is_available() else "cpu"
         if device != "cpu" and (fault := _fault_of(device)):
             logging.warning("The GPU does not work, so this run takes the CPU: %s", fault)
             device = "cpu"
+        if device == "cuda" and not was_started:  # An environment may have left it a seed.
+            torch.cuda.manual_seed_all(torch.initial_seed())
     if device.startswith("cuda"):
         torch.backends.cudnn.deterministic = True  # so that a seed gives one run
     check_threads(settings.num_threads)

@@ -37,15 +37,18 @@ class _Tracking:
     package: ClassVar[str]  # of the client
 
     def __init__(self, name: str | None, group: str | None, timeout: float, **options: Any) -> None:
-        if importlib.util.find_spec(self.package) is None:
-            with explaining_missing_extras():
-                importlib.import_module(self.package)
         self._name = name
         self._group = group
         self._timeout = timeout
         self._options = options
         self._record: str | None = None  # the id, as a checkpoint or the run's folder has it
         self._uploader: subprocess.Popen | None = None
+
+    def require_client(self) -> None:
+        """Name a missing extra. `evaluate` and `export` make the callback too, and need none."""
+        if importlib.util.find_spec(self.package) is None:
+            with explaining_missing_extras():
+                importlib.import_module(self.package)
 
     def on_start(self, run: "RunView") -> None:
         folder = run.output_dir

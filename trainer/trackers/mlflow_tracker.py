@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from trainer.trackers.tracker import DEFAULT_PROJECT, Epoch, Order
+from trainer.trackers.tracker import DEFAULT_PROJECT, Epoch, Order, step_of
 
 _RECORD_TAG = "rl_trainer_record"
 _LONGEST_VALUE = 6000  # characters of a parameter
@@ -28,15 +28,18 @@ class MLflowTracker:
         name = order.options["experiment"] or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         experiment = self._experiment_called(name or DEFAULT_PROJECT)
         found = client.search_runs([experiment], f"tags.{_RECORD_TAG} = '{order.record}'")
+        values = {_as_key(name): text[:_LONGEST_VALUE] for name, text in settings.items()}
+        if found and not found[0].data.metrics and found[0].data.params != values:
+            # It failed in its first epoch, after which its folder takes any other config.
+            client.delete_run(found.pop().info.run_id)
         tags = {_RECORD_TAG: order.record} | ({"group": order.group} if order.group else {})
         run = found[0] if found else client.create_run(experiment, tags=tags, run_name=order.name)
         self._id = run.info.run_id
         client.update_run(self._id, status="RUNNING")
-        self.last_epoch = int(run.data.metrics.get("epoch", 0))
+        self.last_step = step_of(run.data.metrics)
 
         # A parameter cannot change, so a new value on resuming becomes a tag.
         stored = run.data.params
-        values = {_as_key(name): text[:_LONGEST_VALUE] for name, text in settings.items()}
         params = [Param(key, text) for key, text in values.items() if key not in stored]
         changes = [RunTag(k, text) for k, text in values.items() if stored.get(k, text) != text]
         client.log_batch(self._id, params=params, tags=changes)

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from trainer.storage.checkpoints import Checkpoint, Checkpoints
 from trainer.storage.folder import CONFIG_FILE, METRICS_FILE
-from trainer.trackers.tracker import Epoch
+from trainer.trackers.tracker import Epoch, step_of
 
 
 class RunReader:
@@ -30,9 +30,9 @@ class RunReader:
         if lines:
             self._read_videos()  # An epoch's are written before its line.
         for row in map(json.loads, lines):
-            step = row["env_steps"] or row["gradient_steps"]
+            step = step_of(row)
             scalars = {tag: value for tag, value in row.items() if value is not None}
-            yield Epoch(row["epoch"], step, scalars, self._videos.pop(step, {}))
+            yield Epoch(step, scalars, self._videos.pop(step, {}))
 
     def final_policy(self) -> Path | None:
         """If the run is finished, a folder with just what `load_policy` and `export` need."""

@@ -1,5 +1,6 @@
 """What the uploader is told to do, and what it needs of a tracker's client."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +22,6 @@ class Order(NamedTuple):
 class Epoch(NamedTuple):
     """A line of metrics.jsonl, and its videos."""
 
-    number: int
     step: int
     scalars: dict[str, float]
     videos: dict[str, Path]  # GIF files, by tag
@@ -30,7 +30,7 @@ class Epoch(NamedTuple):
 class Tracker(Protocol):
     """An open record. It is made as `Tracker(order, settings)`, and any call may raise."""
 
-    last_epoch: int  # that the record held when it was opened
+    last_step: int  # of the epochs that the record held when it was opened
 
     def add(self, epoch: Epoch) -> None: ...
 
@@ -38,6 +38,17 @@ class Tracker(Protocol):
         """Close the record. A run that is finished has a folder that `load_policy` can read."""
 
 
+def step_of(scalars: Mapping[str, Any]) -> int:
+    """The step at which these are charted: the environments', or offline the gradients'."""
+    return int(scalars.get("env_steps") or scalars.get("gradient_steps") or 0)
+
+
 def own_file(folder: str | Path, package: str, suffix: str) -> Path:
     """A file that a tracker keeps in the run's folder."""
     return Path(folder, "trackers", f"{package}.{suffix}")
+
+
+def incomplete_records(folder: Path) -> list[str]:
+    """The clients that have begun a record of this run, and have not sent its end."""
+    packages = sorted(path.stem for path in folder.glob("trackers/*.id"))
+    return [package for package in packages if not own_file(folder, package, "complete").exists()]

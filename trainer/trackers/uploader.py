@@ -28,10 +28,12 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Windows, Ctrl-C reaches it too.
     logging.disable(logging.WARNING)  # the clients' remarks
     has_ended = threading.Event()
-    threading.Thread(target=_watch_trainer, args=(order, has_ended), daemon=True).start()
-    with filelock.FileLock(
-        own_file(order.folder, order.package, "lock")
-    ):  # An older one may linger.
+    # On Windows, a thread that reads standard input holds up imports and new processes.
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_watch_trainer, args=(pipe, order, has_ended), daemon=True).start()
+    # The uploader of an earlier start may linger.
+    with filelock.FileLock(own_file(order.folder, order.package, "lock")):
         has_warned = False
         while True:
             is_last_try = has_ended.is_set()
@@ -58,7 +60,7 @@ def _send(order: Order, has_ended: threading.Event) -> None:
         while not is_last:
             is_last = has_ended.wait(_POLL_SECONDS)
             for epoch in reader.new_epochs():
-                if epoch.number > tracker.last_epoch:
+                if epoch.step > tracker.last_step:
                     tracker.add(epoch)
         tracker.finish(policy := reader.final_policy())
     if policy:
@@ -75,8 +77,8 @@ def _opened(order: Order, settings: dict[str, str]) -> Tracker:
     return MLflowTracker(order, settings)
 
 
-def _watch_trainer(order: Order, has_ended: threading.Event) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _watch_trainer(pipe: int, order: Order, has_ended: threading.Event) -> None:
+    os.read(pipe, 1)
     has_ended.set()
     time.sleep(order.timeout)
     _warn(f"{order.package} has not finished within {order.timeout:g} s. {_LATER}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import wandb
 
-from trainer.trackers.tracker import DEFAULT_PROJECT, Epoch, Order
+from trainer.trackers.tracker import DEFAULT_PROJECT, Epoch, Order, step_of
 
 _CONNECT_SECONDS = 20
 
@@ -47,7 +47,7 @@ class WandBTracker:
         )
         config = {name: _as_value(text) for name, text in settings.items()}
         self._run.config.update(config, allow_val_change=True)
-        self.last_epoch = self._run.summary.get("epoch", 0) if self._run.resumed else 0
+        self.last_step = step_of(dict(self._run.summary)) if self._run.resumed else 0
         if not is_offline:
             print(f"Weights & Biases: {self._run.url}", file=sys.stderr)
 

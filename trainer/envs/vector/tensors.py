@@ -71,4 +71,9 @@ def _converted(nest: Any, convert: Callable[[Any], Any]) -> Any:
         return {key: _converted(value, convert) for key, value in nest.items()}
     if type(nest) in (tuple, list):
         return type(nest)(_converted(value, convert) for value in nest)
+    if isinstance(nest, np.ndarray) and nest.dtype == object:  # as Gymnasium's `final_obs` is
+        converted = np.empty(nest.shape, object)
+        for index, value in np.ndenumerate(nest):
+            converted[index] = _converted(value, convert)
+        return converted
     return convert(nest)

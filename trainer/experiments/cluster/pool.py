@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
-from trainer.config.statements import Macro, Statements
 from trainer.errors import ConfigError, RunError
 from trainer.experiments.cluster import mirror
 from trainer.experiments.cluster.host import Host
@@ -62,15 +61,6 @@ class _Lease:
         self.since = time.monotonic()
 
 
-def _device(statements: Statements) -> str:
-    """The value of `train_rl.device`, read without applying the config."""
-    values = {b.name.removeprefix("trainer."): b.value for b in statements.bindings}
-    device = values.get("train_rl.device")
-    while isinstance(device, Macro):
-        device = values.pop(device.name, None)
-    return str(device)
-
-
 class ClusterPool:
     """The pool of a Ray cluster.
 
@@ -101,8 +91,8 @@ class ClusterPool:
         return not self._tasks or needed <= self.cores
 
     def start(self, job: Job) -> None:
-        device = _device(job.statements)
-        is_auto = device in ("auto", "None")
+        device = job.device
+        is_auto = device == "auto"
         gpus = int(device.startswith("cuda") or (is_auto and job.prefers_gpu and self._has_gpus()))
         task = _Task(job, _Size(self._cores(job.threads), gpus))
         self._tasks[job.name] = task

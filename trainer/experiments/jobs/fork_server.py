@@ -74,9 +74,11 @@ class _Child:
     def __init__(self, job: Job, server_pipe: Connection) -> None:
         context: Any = multiprocessing.get_context(_START_METHOD)
         self._pipe, other_end = context.Pipe(duplex=False)
-        self._process = context.Process(target=_run, args=(job, other_end, server_pipe))
+        stops, self._stops = context.Pipe(duplex=False)
+        self._process = context.Process(target=_run, args=(job, other_end, stops, server_pipe))
         self._process.start()
         other_end.close()
+        stops.close()
         self._reported: Outcome | None = None
         self._deadline = math.inf
 
@@ -86,7 +88,9 @@ class _Child:
         return [sentinel] if self._pipe.closed else [sentinel, self._pipe]
 
     def stop(self) -> None:
-        self._process.terminate()
+        """Ask it to save and end. On Windows, `terminate` would leave it no time to."""
+        with self._stops, contextlib.suppress(OSError):  # It has ended, or was asked before.
+            self._stops.send(None)
         self._deadline = min(self._deadline, time.monotonic() + _SAVE_SECONDS)
 
     def outcome(self) -> Outcome | None:
@@ -100,20 +104,21 @@ class _Child:
                 self._process.kill()
             return None
         self._pipe.close()
+        self._stops.close()
         self._process.close()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         status = {STOPPED: STOPPED, -_SIGKILL: KILLED}.get(code, FAILED)
         return self._reported or Outcome(status, f"Its process {how}.")
 
 
-def _run(job: Job, pipe: Connection, server_pipe: Connection) -> None:
+def _run(job: Job, pipe: Connection, stops: Connection, server_pipe: Connection) -> None:
     """A job's main function."""
     server_pipe.close()
     atexit._clear()
-    threading.Thread(target=_stop_if_orphaned, daemon=True).start()
     from trainer.experiments.jobs.tasks import perform
 
     _on_stop_signals(_leave)
+    threading.Thread(target=_stop_if_asked_or_orphaned, args=(stops,), daemon=True).start()
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     outcome = perform(job)
@@ -143,8 +148,9 @@ def _on_stop_signals(handler: Callable[..., None]) -> None:
         signal.signal(number, handler)
 
 
-def _stop_if_orphaned() -> None:
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+def _stop_if_asked_or_orphaned(stops: Connection) -> None:
+    server: Any = multiprocessing.parent_process()
+    multiprocessing.connection.wait([stops, server.sentinel])
     if sys.platform == "win32":  # where os.kill ends a process without running its handler
         signal.raise_signal(signal.SIGTERM)
     else:

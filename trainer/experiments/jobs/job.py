@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from trainer.config.statements import Statements
+from trainer.config.statements import Macro, Statements
 from trainer.system.machine import DEFAULT_THREAD_LIMIT
 
 DONE, FAILED, REFUSED, KILLED, STOPPED = 0, 1, 2, 137, 143  # as the command line's exit statuses
@@ -22,6 +22,15 @@ class Job(NamedTuple):
     prefers_gpu: bool = False  # where its device is 'auto'
     slot: int = 0  # differs among the jobs that run at once on a machine, to spread them over GPUs
     experiment: str | None = None  # the name of its sweep's or study's folder
+
+    @property
+    def device(self) -> str:
+        """The value of `train_rl.device`, read without applying the config."""
+        values = {b.name.removeprefix("trainer."): b.value for b in self.statements.bindings}
+        device = values.get("train_rl.device", "auto")
+        while isinstance(device, Macro):
+            device = values.pop(device.name, None)
+        return str(device)
 
 
 def cores_for(threads: int, available: int) -> int:

@@ -36,6 +36,7 @@ from trainer.system.machine import DEFAULT_THREAD_LIMIT
 from trainer.system.progress import PlainLines
 from trainer.system.shortages import shortage
 from trainer.trackers.callbacks import set_default_group
+from trainer.trackers.tracker import incomplete_records
 
 # Weights times batch rows, from which an update is spread over threads.
 _WORK_FOR_THREADS = 3_000_000
@@ -104,9 +105,11 @@ def _rehearse(job: Job) -> Rehearsal:
 def _train(job: Job) -> None:
     limit_threads(job.threads or DEFAULT_THREAD_LIMIT)  # the cores that its pool counts it for
     set_default_group(job.experiment)
+    put_gpu_first(job.slot, job.device)  # before the user's modules, which may start CUDA
     with applied(job.statements, find_modules=False) as (settings, _):
-        put_gpu_first(job.slot, settings.device)
         training.train(dataclasses.replace(settings, output_dir=job.folder))
+    for package in incomplete_records(job.folder):
+        absl_logging.warning("%s lacks part of this run. %s has the cause.", package, LOG_FILE)
 
 
 class _Warnings(logging.Handler):
@@ -131,6 +134,12 @@ def _redirect_output(job: Job, warnings: _Warnings) -> None:
             os.dup2(file.fileno(), 2)
     except OSError as error:
         raise ConfigError(f"Cannot write in {job.folder} ({error.strerror}).") from None
+    # The streams of a Windows console cannot write to a file.
+    sys.stdout, sys.stderr = (
+        open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
+    )
+    absl_logging.get_absl_handler().python_handler.stream = sys.stderr
     flags.FLAGS.mark_as_parsed()
     absl_logging.use_absl_handler()
     absl_logging.get_absl_handler().setFormatter(PlainLines())

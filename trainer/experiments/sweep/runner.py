@@ -24,6 +24,7 @@ from trainer.experiments.sweep.grid import Axis, Point
 from trainer.experiments.sweep.validation import Recipe
 from trainer.storage.folder import written_settings
 from trainer.system.progress import say
+from trainer.trackers.tracker import incomplete_records
 
 
 class PlannedRun(NamedTuple):
@@ -113,8 +114,15 @@ def _plan(
 
 
 def train_all(scheduler: Scheduler, runs: Sequence[PlannedRun]) -> list[tuple[Job, Outcome]]:
-    """Train the runs that are unfinished, and return the jobs that failed."""
-    waiting = {run.job.name: run for run in runs if not is_finished(run.job.folder, run.settings)}
+    """Train the runs that are unfinished, and return the jobs that failed.
+
+    A finished run is started too if its tracker lacks something, which it then sends.
+    """
+    waiting = {
+        run.job.name: run
+        for run in runs
+        if not is_finished(run.job.folder, run.settings) or incomplete_records(run.job.folder)
+    }
     failed = []
     with contextlib.closing(Display(run.length for run in waiting.values())) as display:
         for run in waiting.values():
