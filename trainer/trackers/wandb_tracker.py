@@ -58,7 +58,8 @@ class WandBTracker:
     def finish(self, policy: Path | None) -> None:
         if policy:
             artifact = wandb.Artifact(f"policy-{self._run.id}", type="model")
-            artifact.add_dir(str(policy))
+            for file in filter(Path.is_file, policy.rglob("*")):  # `add_dir` is never silent
+                artifact.add_file(str(file), file.relative_to(policy).as_posix())
             self._run.log_artifact(artifact)
         own = Path(self._run.dir).parent
         is_offline = self._run.offline
