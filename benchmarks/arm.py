@@ -7,7 +7,6 @@ arm64 Python and the wheels are unpacked into a folder, which a later run uses a
 import argparse
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -54,15 +53,14 @@ def _unpack_python(folder: Path) -> None:
 
 
 def _unpack_wheels(folder: Path) -> None:
-    pins = re.findall(r"(?m)^[\w-]+==\S+", (ROOT / "requirements.txt").read_text("utf-8"))
-    pins = [f"torch=={_TORCH}" if pin.startswith("torch==") else pin for pin in pins]
+    pins = (ROOT / "requirements.txt").read_text("utf-8").splitlines()
     platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 37)]
     pip = [sys.executable, "-m", "pip", "install", "-q", "--only-binary=:all:", "--upgrade"]
     pip += [*platforms, "--platform=manylinux2014_aarch64", f"--python-version={_PYTHON}"]
     pip += [f"--target={folder / 'wheels'}"]
     # Pip reads a requirement's markers for this machine, on which torch would bring CUDA.
     subprocess.run([*pip, "--no-deps", f"torch=={_TORCH}"], check=True)
-    others = [pin for pin in pins if not pin.startswith("torch==")]
+    others = [pin for pin in pins if not pin.startswith(("#", "torch=="))]
     subprocess.run([*pip, *others, "fsspec", "networkx", "psutil", "pytest", "sympy"], check=True)
 
 

@@ -9,6 +9,11 @@ import pytest
 import torch
 from absl import flags
 
+from support.missing_extras import (  # noqa: F401
+    pytest_make_collect_report,
+    pytest_runtest_makereport,
+    reason_to_skip,
+)
 from trainer.run.hardware import limit_threads
 
 # Tests run side by side, and threads that wait for a busy core are slow.
@@ -46,6 +51,8 @@ def cli(monkeypatch, capsys, caplog, tmp_path):
         with pytest.raises(SystemExit) as stopped:
             rl_trainer.main()
         out, err = capsys.readouterr()
+        if reason := reason_to_skip(err):
+            pytest.skip(reason)
         return stopped.value.code, out, err + ("" if "warning:" in err else caplog.text)
 
     known = set(sys.modules)

@@ -26,7 +26,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rl_trainer
 import trainer
 from support.envs import Costly, Walk
-from support.games import Nim, Shifts
 from support.runs import BOX_ONLY, ROOT, metrics, small, train
 from trainer.commands import flag_table
 from trainer.config import registry
@@ -205,7 +204,7 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
     for name in GROUPS["every algorithm"]:
         walk = {"env_class": Walk, "env_kwargs": {"discrete": name not in BOX_ONLY + OFFLINE}}
         if name in ("MAPPO", "VDN"):
-            result = own(tmp_path / name, algorithm=small(name), env_class=Shifts)
+            result = own(tmp_path / name, algorithm=small(name), env_class="support.games:Shifts")
         elif name in OFFLINE:
             result = train_offline(tmp_path / name, data, name, **short, **walk)
         else:
@@ -221,7 +220,9 @@ def test_every_tag_has_a_row_with_the_algorithms_that_log_it(tmp_path):
         bonus = functools.partial(PUBLIC[name], warmup_steps=0, **changes)
         others |= logged(train(tmp_path / name, **short, curiosity=bonus, steps_per_epoch=320))
     others |= logged(own(tmp_path / "costly", env_class=Costly, info_keys=["cost"]))
-    others |= logged(own(tmp_path / "self_play", env_class=Nim, self_play=trainer.OpponentPool))
+    others |= logged(
+        own(tmp_path / "self_play", env_class="support.games:Nim", self_play=trainer.OpponentPool)
+    )
     schedule = trainer.linear(0.01)
     result = own(
         tmp_path / "optional",

@@ -13,7 +13,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import trainer
 from support.envs import Spaces
-from support.games import Shifts
 from support.runs import small, train
 from trainer.accelerate.c_source.function import as_c
 from trainer.accelerate.graph import UnsupportedError
@@ -96,7 +95,7 @@ def test_the_header_gives_the_policys_actions(name, tmp_path, monkeypatch):
     [
         {"env_name": "Pendulum-v1", "wrappers": [gym.wrappers.NormalizeObservation]},
         {"env_name": "classic/tictactoe", "algorithm": small("PPO", recurrent="gru")},
-        {"env_class": Shifts},
+        {"env_class": "support.games:Shifts"},
     ],
 )
 def test_the_command_tries_the_header(task, cli, tmp_path):

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 from PIL import Image
 
 import trainer
+from support.onnx_models import session_of
 from support.runs import ALGORITHMS, BOX_ONLY, ROOT, contents, metrics, small, train
 from trainer.config.setting_changes import setting_changes
 from trainer.storage.folder import locked
@@ -285,7 +285,7 @@ def test_export_includes_normalisation_and_scaling_and_lists_wrappers(cli):
     cli(*RUN, *(f"--config=train_rl.{line}" for line in bindings))
     status, _, err = cli("export", "--output_dir=out", "--to=p.onnx")
     assert status == 0 and "apply them yourself: FrameStack" in err
-    session, policy = onnxruntime.InferenceSession("p.onnx"), trainer.load_policy("out")
+    session, policy = session_of("p.onnx"), trainer.load_policy("out")
     observations = np.random.default_rng(0).normal(0, 3, (7, 4, 3)).astype("f")
     (actions,) = session.run(["action"], {"observation": observations})
     np.testing.assert_allclose(actions, [policy.act(obs) for obs in observations], atol=1e-5)

@@ -4,11 +4,11 @@ import functools
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import trainer
+from support.onnx_models import session_of
 from support.runs import held, metrics, small, train
 from trainer.envs import completion
 from trainer.envs.casts import first_loss
@@ -62,7 +62,7 @@ def test_a_loaded_and_an_exported_policy_read_the_mask_from_the_observation(tmp_
     train(tmp_path, env_class=Slots, algorithm=small("PPO", actor_keys=["observation"]), n_epochs=1)
     batch = {"observation": np.zeros((4, 1), "f"), "action_mask": np.eye(4, dtype=np.int8)}
     assert trainer.load_policy(tmp_path).act_batch(batch).tolist() == [0, 1, 2, 3]
-    session = onnxruntime.InferenceSession(trainer.export(tmp_path, tmp_path / "policy.onnx"))
+    session = session_of(trainer.export(tmp_path, tmp_path / "policy.onnx"))
     (actions,) = session.run(None, {f"observation.{key}": x for key, x in batch.items()})
     assert actions.tolist() == [0, 1, 2, 3]
 

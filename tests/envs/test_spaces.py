@@ -4,7 +4,6 @@ import json
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium.spaces import (
     Box,
@@ -20,6 +19,7 @@ from gymnasium.spaces import (
 
 import trainer
 from support.envs import UNIT, Spaces, Walk, assert_in_space
+from support.onnx_models import session_of
 from support.runs import ALGORITHMS, BOX_ONLY, DISCRETE_ONLY, ON_POLICY, metrics, small, train
 from trainer.deploy.onnx_export import to_onnx
 from trainer.envs.spaces import describe, leaves_of, rebuild
@@ -107,7 +107,7 @@ def test_generated_spaces_train_resume_and_export(seed, tmp_path, caplog):
     assert_in_space(policy.act(obs, deterministic=False), action_space)
 
     network = read_policy(find_checkpoint(tmp_path / "whole", "last", ("policy",)))
-    session = onnxruntime.InferenceSession(to_onnx(network, []).data)
+    session = session_of(to_onnx(network, []).data)
     env.reset(seed=0)
     inputs = {
         leaf.name: np.asarray(leaf.pick(obs), leaf.dtype)[None]

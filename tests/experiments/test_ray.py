@@ -17,6 +17,7 @@ from trainer.envs.vector import ray_cluster, ray_code
 
 
 def test_on_a_two_node_cluster(tmp_path, monkeypatch):
+    pytest.importorskip("ray")
     if reason := sealed_ray.why_not_sealed():
         pytest.skip(reason)
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or the tests beside it starve Ray's workers

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium.wrappers.utils import RunningMeanStd
 from pettingzoo.utils import BaseParallelWrapper
@@ -16,6 +15,7 @@ from PIL import Image
 
 import trainer
 from support import games
+from support.onnx_models import session_of
 from support.runs import ROOT, held, metrics, small, train
 from trainer.run.games.game_cycle import GameCycle
 from trainer.run.games.self_play import rating_change
@@ -128,7 +128,7 @@ def test_an_episode_that_is_cut_off_counts_with_its_returns_so_far(shifts):
 
 def test_export_and_load_policy_take_an_agent(shifts, cli):
     assert cli("export", f"--output_dir={shifts}", "--to=a.onnx", "--agent=worker_1")[0] == 0
-    session = onnxruntime.InferenceSession("a.onnx")
+    session = session_of("a.onnx")
     (actions,) = session.run(None, {"observation": np.array([[1], [-1]], np.float32)})
     assert actions.tolist() == [0, 1]
     status, _, err = cli("export", f"--output_dir={shifts}", "--to=a.onnx")

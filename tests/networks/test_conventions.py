@@ -12,6 +12,7 @@ from torch import nn
 import trainer
 from benchmarks.advice.envs import Dial
 from support.envs import Spaces
+from support.onnx_models import session_of
 from support.runs import held, small, train, weights_of
 from trainer.algorithms.core.algorithm import Setup
 from trainer.envs.spec import EnvSpec
@@ -161,13 +162,11 @@ class Board(Spaces):
 
 
 def test_a_board_and_a_range_are_compiled_and_exported(tmp_path, caplog):
-    import onnxruntime
-
     train(tmp_path, env_class=Board, **QUICK | {"accelerate": True})
     assert "eager" not in caplog.text
     trainer.export(tmp_path, tmp_path / "policy.onnx")
     board = Board().reset(seed=0)[0]
-    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    session = session_of(tmp_path / "policy.onnx")
     (exported,) = session.run(None, {"observation": board[None]})
     assert exported[0] == pytest.approx(trainer.load_policy(tmp_path).act(board), abs=1e-3)
     assert 50 < exported[0, 0] < 70

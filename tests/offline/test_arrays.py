@@ -3,7 +3,6 @@
 import tracemalloc
 import zipfile
 
-import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -93,7 +92,7 @@ def test_ordinary_ways_of_saving_give_the_same_data(path, tmp_path):
     ]:
         assert ring_of(saved(path, variant), DISCRETE).checksum == expected
     np.savez_compressed(path, **data)
-    with h5py.File(tmp_path / "data.h5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "data.h5", "w") as file:
         file.update(data | {"infos/qpos": np.zeros(7), "metadata/algorithm": "SAC"})
     assert ring_of(path, DISCRETE).checksum == ring_of(tmp_path / "data.h5").checksum == expected
     for name in data:
@@ -173,7 +172,7 @@ def test_nothing_is_unpickled(path, capsys):
 @pytest.mark.parametrize("name", ["data.npz", "data.hdf5"])
 def test_a_file_cut_anywhere_is_refused(name, tmp_path):
     np.savez(tmp_path / "data.npz", **played())
-    with h5py.File(tmp_path / "data.hdf5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "data.hdf5", "w") as file:
         file.update(played())
     whole = (path := tmp_path / name).read_bytes()
     for size in np.linspace(0, len(whole) - 1, 25).astype(int):

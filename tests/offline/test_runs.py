@@ -8,7 +8,6 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium import spaces
 from offline.making import OFFLINE, held_offline, played, saved, tiny, train_offline
@@ -17,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainer
 from benchmarks import offline as benchmark
 from support import envs
+from support.onnx_models import session_of
 from support.runs import ROOT, contents, held, metrics, small, train
 from trainer.experience import storage
 from trainer.experience.ring import Experience
@@ -177,7 +177,7 @@ def test_a_run_with_no_environment_from_start_to_export(cli, tmp_path):
     Path("data.npz").unlink()
     assert cli("export", "--output_dir=run", "--checkpoint=best", "--to=p.onnx")[0] == 0
     obs, policy = arrays["observations"][:5], trainer.load_policy("run", "best")
-    (exported,) = onnxruntime.InferenceSession("p.onnx").run(None, {"observation": obs})
+    (exported,) = session_of("p.onnx").run(None, {"observation": obs})
     np.testing.assert_allclose(exported, [*map(policy.act, obs)], atol=1e-4)
 
     evaluate = ("evaluate", "--output_dir=run", "--episodes=1", "--vec_env_class=DummyVecEnv")

@@ -13,7 +13,6 @@ from torch import nn
 import trainer
 from support import stand_in_device
 from support.envs import Spaces, Walk, in_tensors
-from support.games import Nim, Shifts
 from support.runs import BOX_ONLY, DISCRETE_ONLY, PAIRS, held, metrics, small, train
 from trainer.algorithms.core import device_replay
 from trainer.envs.vector.tensors import as_arrays
@@ -83,9 +82,13 @@ def test_offline(name, tmp_path):
     "settings",
     [
         {"algorithm": small("LagrangianPPO")},
-        {"env_class": Shifts, "algorithm": small("MAPPO")},
-        {"env_class": Shifts, "algorithm": small("VDN", **MEMORY)},
-        {"env_class": Nim, "algorithm": small("PPO", **MEMORY), "self_play": "OpponentPool"},
+        {"env_class": "support.games:Shifts", "algorithm": small("MAPPO")},
+        {"env_class": "support.games:Shifts", "algorithm": small("VDN", **MEMORY)},
+        {
+            "env_class": "support.games:Nim",
+            "algorithm": small("PPO", **MEMORY),
+            "self_play": "OpponentPool",
+        },
         {"curiosity": functools.partial(trainer.ICM, warmup_steps=0)},
         {"curiosity": functools.partial(trainer.RND, warmup_steps=0)},
         {

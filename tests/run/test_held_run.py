@@ -6,6 +6,7 @@ import json
 import os
 import random
 import signal
+import sys
 
 import gin
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 import trainer
 from support import envs
+from support.onnx_models import session_of
 from support.runs import contents, held, metrics, small, train, weights_of
 
 
@@ -229,13 +231,20 @@ def test_evaluate_is_given_what_config_gin_cannot_hold(tmp_path):
         trainer.evaluate(tmp_path / "checkpoints")
 
 
-def test_export_writes_a_model_that_acts_as_the_policy(tmp_path):
-    import onnxruntime
+def test_an_export_is_checked_without_onnx_runtime_too(tmp_path, monkeypatch):
+    train(tmp_path, env_kwargs={"discrete": False}, n_epochs=1, accelerate=False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert trainer.export(tmp_path, tmp_path / "policy.onnx").exists()
+    monkeypatch.setattr("onnx.reference.ReferenceEvaluator.run", lambda *_: [np.full((1, 1), 9.0)])
+    with pytest.raises(trainer.RunError, match="ONNX model"):
+        trainer.export(tmp_path, tmp_path / "wrong.onnx")
 
+
+def test_export_writes_a_model_that_acts_as_the_policy(tmp_path):
     train(tmp_path, env_kwargs={"discrete": False}, n_epochs=1)
     with pytest.raises(trainer.ConfigError, match=r"to takes the name of a \.onnx or \.h file"):
         trainer.export(tmp_path, tmp_path / "policy.pt")
-    model = onnxruntime.InferenceSession(trainer.export(tmp_path, tmp_path / "policy.onnx"))
+    model = session_of(trainer.export(tmp_path, tmp_path / "policy.onnx"))
     observations = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
     (actions,) = model.run(None, {"observation": observations})
     expected = trainer.load_policy(tmp_path).act_batch(observations)

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 import trainer
-from support.games import Shifts
 from support.runs import metrics, small, start, train
 from trainer.trackers import uploader
 from trainer.trackers.tracker import Order, own_file
@@ -64,6 +63,7 @@ def wandb_records(path):
 
 
 def test_after_a_kill_each_tracker_holds_one_run_with_every_epoch_once(tmp_path, monkeypatch):
+    pytest.importorskip("pettingzoo")  # A game is the harder case for the final policy.
     pytest.importorskip("wandb")
     mlflow = pytest.importorskip("mlflow")
     monkeypatch.chdir(tmp_path)
@@ -134,7 +134,6 @@ def test_a_tracker_that_never_answers_neither_stops_nor_holds_training(tmp_path,
         callbacks = [trainer.MLflow(uri, timeout=0.2), once_it_hangs]
         train(
             tmp_path,
-            env_class=Shifts,
             algorithm=small("A2C"),
             accelerate=False,
             callbacks=callbacks,

@@ -4,12 +4,12 @@ import json
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from gymnasium.wrappers.utils import RunningMeanStd
 
 import trainer
+from support.onnx_models import session_of
 from support.runs import held, metrics, small, train
 from trainer.envs.layers import Layers
 from trainer.envs.statistics import Normalizers, pooled
@@ -106,7 +106,7 @@ def test_a_loaded_policy_freezes_an_environments_wrappers(trained, caplog):
 
 
 def test_an_export_takes_raw_observations(trained, tmp_path):
-    session = onnxruntime.InferenceSession(trainer.export(trained, tmp_path / "policy.onnx"))
+    session = session_of(trainer.export(trained, tmp_path / "policy.onnx"))
     (actions,) = session.run(None, {"observation": np.float32([[17], [18], [25], [26]])})
     assert actions.tolist() == [1, 1, 0, 0]
     left_out = json.loads(session.get_modelmeta().custom_metadata_map["wrappers_not_included"])

@@ -1,12 +1,13 @@
 """The deterministic policy as an ONNX model, from raw observations to the environment's actions."""
 
 import contextlib
+import importlib.util
 import json
 import logging
 import os
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -56,17 +57,26 @@ def to_onnx(policy: Policy, wrappers: list[str]) -> Exported:
 
 
 def _require_same_actions(model: "ModelProto", policy: Policy) -> None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reads the switch on import
-    import onnxruntime
-
-    runtime = onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
+    runtime = _runtime_for(model)
     for rows in _TRIAL_ROWS:
         inputs = random_inputs(policy, rows)
         expected = expected_outputs(policy, inputs)
         for name, got in zip(expected, runtime.run(None, inputs), strict=True):
             require_same(got, expected[name], name, "ONNX model")
+
+
+def _runtime_for(model: "ModelProto") -> Any:
+    """ONNX Runtime, or on a Python for which it has no wheel, ONNX's own slow evaluator."""
+    if importlib.util.find_spec("onnxruntime") is None:
+        from onnx.reference import ReferenceEvaluator
+
+        return ReferenceEvaluator(model)
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reads the switch on import
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
 
 
 @contextlib.contextmanager
